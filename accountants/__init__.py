@@ -1,0 +1,82 @@
+"""Privacy accounting: events in, upper bounds on ε out. Imports NumPy and SciPy, never torch.
+
+>>> round(epsilon(sample_rate=0.01, noise_multiplier=1.0, steps=10_000, delta=1e-5), 2)
+6.19
+>>> round(calibrate(sample_rate=128 / 6000, epsilon=10.0, steps=1410, delta=1 / 12000), 3)
+0.701
+"""
+
+from fldp_audit.accountants.budgets import BUDGETS, Budget, spend, spend_by_round
+from fldp_audit.accountants.calibration import calibrate_noise, calibrate_rounds, calibrate_to_risk
+from fldp_audit.accountants.comparison import Row, Setting, compare
+from fldp_audit.accountants.events import (
+    Event,
+    Gaussian,
+    Laplace,
+    RandomisedResponse,
+    SampledGaussian,
+)
+from fldp_audit.accountants.protocol import Accountant, Bound
+from fldp_audit.accountants.prv import PrvAccountant
+from fldp_audit.accountants.registry import accountant_names, get_accountant
+from fldp_audit.accountants.tradeoff import GaussianFit, TradeOff
+from fldp_audit.errors import Refusal
+
+__all__ = [
+    "BUDGETS",
+    "Accountant",
+    "Bound",
+    "Budget",
+    "Event",
+    "Gaussian",
+    "GaussianFit",
+    "Laplace",
+    "PrvAccountant",
+    "RandomisedResponse",
+    "Refusal",
+    "Row",
+    "SampledGaussian",
+    "Setting",
+    "TradeOff",
+    "accountant_names",
+    "calibrate",
+    "calibrate_noise",
+    "calibrate_rounds",
+    "calibrate_to_risk",
+    "compare",
+    "epsilon",
+    "get_accountant",
+    "spend",
+    "spend_by_round",
+]
+
+
+def epsilon(
+    *,
+    sample_rate: float,
+    noise_multiplier: float,
+    steps: int,
+    delta: float,
+    accountant: str | Accountant = "prv",
+) -> float:
+    """An upper bound on ε for `steps` of DP-SGD with Poisson sampling, under add-or-remove."""
+    event = SampledGaussian(sample_rate, noise_multiplier, steps)
+    return get_accountant(accountant).epsilon([event], delta).epsilon
+
+
+def calibrate(
+    *,
+    sample_rate: float,
+    epsilon: float,
+    steps: int,
+    delta: float,
+    accountant: str | Accountant = "prv",
+) -> float:
+    """The least noise multiplier at which the accountant states at most `epsilon`."""
+    return calibrate_noise(
+        sample_rate=sample_rate,
+        steps_per_round=steps,
+        epsilon=epsilon,
+        delta=delta,
+        accountant=accountant,
+    )

@@ -1,0 +1,146 @@
+"""From a target to the noise or the number of rounds that meets it.
+
+Every answer was itself evaluated against the target, so none rests on interpolation.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+
+from scipy import special
+
+from fldp_audit.accountants import limits
+from fldp_audit.accountants.budgets import Budget, Rounds, spend
+from fldp_audit.accountants.events import SampledGaussian
+from fldp_audit.accountants.protocol import Accountant
+from fldp_audit.accountants.registry import get_accountant
+from fldp_audit.accountants.search import smallest_passing
+from fldp_audit.accountants.tradeoff import TradeOff
+from fldp_audit.errors import Refusal
+
+_TOLERANCE = 5e-4
+
+
+def _least_noise(
+    cost: Callable[[float], float], target: float, *, mu: float, exposure: float
+) -> float:
+    """The least σ whose `cost` is within `target`.
+
+    The search starts where the central limit theorem puts `mu`, given Σ rate² over all steps.
+    """
+    precision = math.log1p(mu**2 / exposure)
+    guess, slope = 1 / math.sqrt(max(precision, 1e-30)), -1.2 * max(precision, 1.0)
+    found = smallest_passing(
+        cost,
+        target,
+        guess=guess,
+        low=limits.MIN_NOISE,
+        high=limits.MAX_NOISE,
+        tolerance=_TOLERANCE,
+        slope=slope,
+    )
+    if found is None:
+        raise Refusal(
+            f"The target is out of reach even with a noise multiplier of {limits.MAX_NOISE:g}."
+        )
+    return found
+
+
+def _check_target(epsilon: float, delta: float) -> None:
+    limits.check_range("target epsilon", epsilon, 1e-9, limits.MAX_EPSILON)
+    limits.check_delta(delta)
+
+
+def calibrate_noise(
+    *,
+    sample_rate: float,
+    steps_per_round: int,
+    rounds: int = 1,
+    epsilon: float,
+    delta: float,
+    accountant: str | Accountant = "prv",
+    budget: Budget = "whole-run",
+    earlier: Rounds = (),
+) -> float:
+    """The least noise multiplier with which `earlier` and the rounds stay within (ε, δ)."""
+    _check_target(epsilon, delta)
+    limits.check_count("number of rounds", rounds, 0, limits.MAX_STEPS)
+    accountant = get_accountant(accountant)
+
+    def cost(sigma: float) -> float:
+        one_round = (SampledGaussian(sample_rate, sigma, steps_per_round),)
+        return spend([*earlier, *[one_round] * int(rounds)], delta, accountant, budget).epsilon
+
+    SampledGaussian(sample_rate, 1.0, steps_per_round)  # checks the two numbers
+    if sample_rate * steps_per_round * rounds == 0:
+        return 0.0
+    z = -0.9 * float(special.ndtri(min(delta, 0.1)))
+    mu = 2 * epsilon / (math.sqrt(z * z + 2 * epsilon) + z)
+    return _least_noise(cost, epsilon, mu=mu, exposure=sample_rate**2 * steps_per_round * rounds)
+
+
+def calibrate_rounds(
+    *,
+    sample_rate: float,
+    noise_multiplier: float,
+    steps_per_round: int = 1,
+    epsilon: float,
+    delta: float,
+    accountant: str | Accountant = "prv",
+    budget: Budget = "whole-run",
+) -> int:
+    """The most rounds that stay within (ε, δ): 0 if even one does not, and at most 10⁷ steps."""
+    _check_target(epsilon, delta)
+    limits.check_count("number of steps a round", steps_per_round, 1, limits.MAX_STEPS)
+    chosen = get_accountant(accountant)
+
+    def overspends(rounds: int) -> bool:
+        together = rounds if budget == "whole-run" else 1
+        event = SampledGaussian(sample_rate, noise_multiplier, steps_per_round * together)
+        shares = rounds // together
+        return shares * spend([[event]], delta / shares, chosen, budget).epsilon > epsilon
+
+    most, upper = limits.MAX_STEPS // int(steps_per_round), 1
+    while upper < most and not overspends(upper):
+        upper *= 4
+    return bisect_left(range(1, min(upper, most) + 1), True, lo=upper // 4, key=overspends)
+
+
+def calibrate_to_risk(
+    *,
+    sample_rate: float,
+    steps: int,
+    advantage: float | None = None,
+    tpr: float | None = None,
+    fpr: float | None = None,
+) -> float:
+    """The least noise multiplier at which no membership attack exceeds the given risk.
+
+    Give either `advantage`, the most that TPR may exceed FPR by, or `tpr` at an `fpr`.
+    """
+
+    def events(sigma: float) -> list[SampledGaussian]:
+        return [SampledGaussian(sample_rate, sigma, steps)]
+
+    if advantage is not None and tpr is None and fpr is None:
+        limits.check_range("advantage", advantage, 1e-6, 0.999)
+        target, mu = advantage, 2 * special.ndtri((1 + advantage) / 2)
+
+        def cost(sigma: float) -> float:
+            return get_accountant("prv").delta(events(sigma), 0.0)
+
+    elif advantage is None and tpr is not None and fpr is not None:
+        limits.check_range("false positive rate", fpr, 1e-9, 0.99)
+        limits.check_range(
+            "true positive rate, which chance puts at the FPR,", tpr, fpr * 1.001, 0.999
+        )
+        target, mu = tpr - fpr, special.ndtri(tpr) - special.ndtri(fpr)
+
+        def cost(sigma: float) -> float:
+            return float(TradeOff.of(events(sigma)).tpr(fpr)) - fpr
+
+    else:
+        raise Refusal("Give the risk either as an advantage, or as a TPR together with an FPR.")
+    if events(1.0)[0].sample_rate * steps == 0:
+        return 0.0
+    return _least_noise(cost, target, mu=float(mu), exposure=sample_rate**2 * steps)

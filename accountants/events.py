@@ -1,0 +1,96 @@
+"""What was released, as plain data.
+
+Every event is stated for add-or-remove neighbours and a sensitivity of 1, and `steps` says how
+many times it happened. Any sequence of events may be chosen adaptively, with these parameters.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from fldp_audit.accountants import limits
+from fldp_audit.errors import Refusal
+
+
+def _check_noise_and_steps(noise_multiplier: float, steps: int) -> None:
+    limits.check_range(
+        "noise multiplier", noise_multiplier, limits.MIN_NOISE, limits.MAX_NOISE, or_zero=True
+    )
+    limits.check_count("number of steps", steps, 0, limits.MAX_STEPS)
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    """Gaussian noise whose standard deviation is `noise_multiplier` times the L2 sensitivity."""
+
+    noise_multiplier: float
+    steps: int = 1
+
+    def __post_init__(self) -> None:
+        _check_noise_and_steps(self.noise_multiplier, self.steps)
+
+
+@dataclass(frozen=True)
+class SampledGaussian:
+    """`Gaussian` on a batch that each unit joins independently with chance `sample_rate`."""
+
+    sample_rate: float
+    noise_multiplier: float
+    steps: int = 1
+
+    def __post_init__(self) -> None:
+        limits.check_range("sample rate", self.sample_rate, limits.MIN_SAMPLE_RATE, 1, or_zero=True)
+        _check_noise_and_steps(self.noise_multiplier, self.steps)
+
+
+@dataclass(frozen=True)
+class Laplace:
+    """Laplace noise whose scale is `noise_multiplier` times the L1 sensitivity."""
+
+    noise_multiplier: float
+    steps: int = 1
+
+    def __post_init__(self) -> None:
+        _check_noise_and_steps(self.noise_multiplier, self.steps)
+
+
+@dataclass(frozen=True)
+class RandomisedResponse:
+    """A true answer e^`epsilon` times as likely as a false one. It covers any pure-DP release."""
+
+    epsilon: float
+    steps: int = 1
+
+    def __post_init__(self) -> None:
+        low, high = 1 / limits.MAX_NOISE, 1 / limits.MIN_NOISE
+        limits.check_range("epsilon of randomised response", self.epsilon, low, high, or_zero=True)
+        limits.check_count("number of steps", self.steps, 0, limits.MAX_STEPS)
+
+
+Event = Gaussian | SampledGaussian | Laplace | RandomisedResponse
+
+
+def merge(events: Iterable[Event]) -> list[Event]:
+    """The same composition with equal mechanisms counted together and empty ones left out."""
+    counts: Counter[Event] = Counter()
+    for event in events:
+        # A subclass may mean another mechanism, so only the exact types count as known.
+        if type(event) not in (Gaussian, SampledGaussian, Laplace, RandomisedResponse):
+            raise Refusal(
+                f"Unknown event {event!r}. The accountants know Gaussian, SampledGaussian, "
+                "Laplace and RandomisedResponse."
+            )
+        match event:
+            case SampledGaussian(sample_rate=0) | RandomisedResponse(epsilon=0):
+                pass
+            case SampledGaussian(sample_rate=1):
+                counts[Gaussian(event.noise_multiplier)] += int(event.steps)
+            case _:
+                counts[replace(event, steps=1)] += int(event.steps)
+    limits.check_count("total number of steps", counts.total(), 0, limits.MAX_STEPS)
+    limits.check_count("number of different events", len(counts), 0, limits.MAX_DISTINCT_EVENTS)
+    return [replace(event, steps=steps) for event, steps in counts.items() if steps]
+
+
+def is_noiseless(event: Event) -> bool:
+    return not isinstance(event, RandomisedResponse) and event.noise_multiplier == 0

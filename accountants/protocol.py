@@ -1,0 +1,94 @@
+"""What every accountant promises, and the checks that all of them share."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from fldp_audit.accountants import limits
+from fldp_audit.accountants.events import Event, is_noiseless, merge
+from fldp_audit.accountants.search import smallest_passing
+from fldp_audit.errors import Failure
+
+
+@dataclass(frozen=True)
+class Bound:
+    """The events are (`epsilon`, `delta`)-DP for add-or-remove neighbours, in both directions.
+
+    No valid ε at this δ is below `at_least`; a method that cannot tell leaves it 0.
+    """
+
+    epsilon: float
+    delta: float
+    method: str
+    at_least: float = 0.0
+
+
+class Accountant(ABC):
+    """Stateless: events and δ give an upper bound on ε, or a `Refusal`.
+
+    A subclass sets `name` and writes `bracket`. It only ever sees a non-empty list of merged,
+    known events that all have noise, and a δ in range.
+    """
+
+    name: str
+
+    @abstractmethod
+    def bracket(self, events: Sequence[Event], delta: float) -> tuple[float, float]:
+        """A lower bound (0 will do) and an upper bound on the smallest valid ε."""
+
+    def epsilon(self, events: Iterable[Event], delta: float) -> Bound:
+        """An ε for which the composition of `events` is (ε, `delta`)-DP."""
+        limits.check_delta(delta)
+        merged = merge(events)
+        if not merged:
+            return Bound(0.0, delta, self.name)
+        if any(map(is_noiseless, merged)):
+            return Bound(math.inf, delta, self.name)
+        at_least, at_most = self.bracket(merged, delta)
+        if math.isnan(at_most):
+            raise Failure(f"The accountant {self.name!r} gave no number for {merged}.")
+        return Bound(max(float(at_most), 0.0), delta, self.name, max(float(at_least), 0.0))
+
+    def delta(self, events: Iterable[Event], epsilon: float) -> float:
+        """A δ for which the composition of `events` is (`epsilon`, δ)-DP."""
+        limits.check_epsilon(epsilon)
+        merged = merge(events)
+        if not merged:
+            return 0.0
+        if any(map(is_noiseless, merged)):
+            return 1.0
+        return min(float(self.upper_delta(merged, epsilon)), 1.0)
+
+    def upper_delta(self, events: Sequence[Event], epsilon: float) -> float:
+        """δ by inverting `bracket`, for an accountant that has no direct way."""
+        # ε falls about linearly in log δ, so its exponential suits the log-log search.
+        scale = max(epsilon, 1e-9)
+        found = smallest_passing(
+            lambda delta: math.exp(min((self.bracket(events, delta)[1] - epsilon) / scale, 50)),
+            1.0,
+            guess=1e-5,
+            low=limits.MIN_DELTA,
+            high=1 - 1e-9,
+            tolerance=1e-5,
+            slope=-0.05,
+        )
+        return 1.0 if found is None else found
+
+    def epsilon_by_round(self, rounds: Sequence[Sequence[Event]], delta: float) -> list[float]:
+        """An upper bound on ε after each round, where a round is a list of events."""
+        limits.check_delta(delta)
+        if not rounds:
+            return []
+        bounds = list(self.running_epsilon(rounds, delta))
+        # A bound on a longer run holds for its beginning too, which makes the curve monotone.
+        for index in reversed(range(len(bounds) - 1)):
+            bounds[index] = min(bounds[index], bounds[index + 1])
+        return bounds
+
+    def running_epsilon(self, rounds: Sequence[Sequence[Event]], delta: float) -> Iterator[float]:
+        """ε of every prefix of `rounds`, for a subclass to speed up."""
+        so_far: list[Event] = []
+        for events in rounds:
+            so_far = merge([*so_far, *events])
+            yield self.epsilon(so_far, delta).epsilon

@@ -1,0 +1,76 @@
+"""The default accountant."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from fldp_audit.accountants import limits
+from fldp_audit.accountants.events import Event, Gaussian, is_noiseless, merge
+from fldp_audit.accountants.losses import ROUNDING, GaussianLoss, PrivacyLoss, loss_of
+from fldp_audit.accountants.protocol import Accountant
+from fldp_audit.accountants.prv import compose
+from fldp_audit.accountants.prv.grid import Parts
+from fldp_audit.accountants.rdp import RenyiAccountant
+from fldp_audit.accountants.single_step import step_bracket, step_delta
+
+
+def parts_of(events: Sequence[Event]) -> Parts:
+    """The losses of merged events, with all Gaussians as the one Gaussian that they equal."""
+    parts = [(loss_of(event), event.steps) for event in events if not isinstance(event, Gaussian)]
+    gaussians = [event for event in events if isinstance(event, Gaussian)]
+    if gaussians:
+        precision = math.fsum(event.steps / event.noise_multiplier**2 for event in gaussians)
+        parts.append((GaussianLoss(1.0, (1 - ROUNDING) / math.sqrt(precision)), 1))
+    return parts
+
+
+def _only_step(parts: Parts) -> PrivacyLoss | None:
+    return parts[0][0] if len(parts) == 1 and parts[0][1] == 1 else None
+
+
+@dataclass(frozen=True)
+class PrvAccountant(Accountant):
+    """Composes the privacy loss numerically, and brackets ε to within `accuracy` of itself.
+
+    Guarantee: the upper end is a valid ε for both directions of add-or-remove adjacency. The
+    grid, truncation, wrap-around and floating-point round-off all count against it.
+    """
+
+    accuracy: float = 1e-3
+    name = "prv"
+
+    def __post_init__(self) -> None:
+        limits.check_range("accuracy", self.accuracy, 1e-5, 0.1)
+
+    def bracket(self, events: Sequence[Event], delta: float) -> tuple[float, float]:
+        parts = parts_of(events)
+        if loss := _only_step(parts):
+            return step_bracket(loss, delta)
+        lower, upper = compose.epsilon_bracket(parts, delta, self.accuracy)
+        if upper > lower * 1.01:  # out of grid points or of precision, where Rényi may do better
+            upper = min(upper, RenyiAccountant().bracket(events, delta)[1])
+        return lower, upper
+
+    def upper_delta(self, events: Sequence[Event], epsilon: float) -> float:
+        parts = parts_of(events)
+        if loss := _only_step(parts):
+            delta = step_delta(loss, epsilon)
+        else:
+            delta = compose.upper_delta(parts, epsilon, self.accuracy)
+        return max(delta, limits.MIN_DELTA)  # an underflow must not read as pure DP
+
+    def running_epsilon(self, rounds: Sequence[Sequence[Event]], delta: float) -> Iterator[float]:
+        whole = merge(event for events in rounds for event in events)
+        if any(map(is_noiseless, whole)) or all(isinstance(event, Gaussian) for event in whole):
+            yield from super().running_epsilon(rounds, delta)
+            return
+        # Equal rounds get the same loss objects, so that they share their transforms.
+        parts_of_round = cache(lambda events: parts_of(merge(events)))
+        parts = [parts_of_round(tuple(events)) for events in rounds]
+        bounds = compose.running_epsilon([p for p in parts if p], delta, self.accuracy)
+        bounds[-1] = self.epsilon(whole, delta).epsilon
+        remaining, spent = iter(bounds), 0.0
+        for released in parts:
+            spent = next(remaining) if released else spent
+            yield spent

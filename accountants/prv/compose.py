@@ -1,0 +1,178 @@
+"""Composing privacy losses to a target accuracy, in one direction of adjacency or in both."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from operator import add
+
+import numpy as np
+
+from fldp_audit.accountants import limits
+from fldp_audit.accountants.losses import ROUNDING, Floats, PrivacyLoss
+from fldp_audit.accountants.prv.grid import MAX_POINTS, Grid, Parts, Survey
+from fldp_audit.accountants.prv.lattice import Spectrum, spectrum_of
+from fldp_audit.accountants.prv.window import Window
+
+_ATTEMPTS = 8
+_PROFILE_ANCHORS = (0.5, 1e-2, 1e-5, 1e-9, 1e-13)
+_BLOCK_GROWTH = 1.3
+_ROUNDS_APART = 16
+
+
+def directions(parts: Parts) -> list[Parts]:
+    """Removing a unit and, where it differs, adding one."""
+    reverse = [(loss.reverse(), count) for loss, count in parts]
+    return [parts] if reverse == list(parts) else [parts, reverse]
+
+
+def _pure_epsilon(parts: Parts) -> float:
+    return math.fsum(count * (loss.highest + ROUNDING) for loss, count in parts) * (1 + ROUNDING)
+
+
+def _compose(parts: Parts, grid: Grid, *, with_lower: bool = False) -> Spectrum:
+    return reduce(add, (spectrum_of(loss, grid, with_lower=with_lower) * n for loss, n in parts))
+
+
+def _window(parts: Parts, grid: Grid, around: float, *, with_lower: bool = False) -> Window:
+    spectrum = _compose(parts, grid, with_lower=with_lower)
+    drift = (spectrum.log_scale[0] - grid.cumulant) / grid.tilt
+    # Only in very long runs does rounding move the loss by a noticeable part of the window.
+    moved = drift > 0.1 * grid.size * grid.mesh
+    return Window(spectrum, grid, around + drift if moved else around)
+
+
+def _one_way_bracket(
+    parts: Parts, delta: float, accuracy: float, known: float | None
+) -> tuple[float, float]:
+    """Refine until the bracket is within `accuracy`, or ε is shown not to exceed `known`."""
+    lower, upper, enough = 0.0, _pure_epsilon(parts), known or 0.0
+    if upper <= enough:
+        return lower, upper
+    survey = Survey(parts, delta)
+    around, relative = survey.estimate_epsilon(delta), accuracy
+    scale = max(around, 0.3 * survey.spread)
+    if known is not None:
+        # The lesser direction need only be resolved well enough to show that it is the lesser.
+        coarse = min(max(1 - around / max(known, scale), 10 * accuracy), 0.05)
+        grid = survey.grid(around, delta, coarse * max(known, scale), coarse)
+        upper = min(upper, _window(parts, grid, around).upper_epsilon(delta))
+        around = min(around, upper)
+    for _ in range(_ATTEMPTS):
+        if upper <= enough:
+            break
+        grid = survey.grid(around, delta, 0.5 * relative * scale, relative)
+        window = _window(parts, grid, around, with_lower=True)
+        before, found = upper - lower, window.upper_epsilon(delta)
+        lower, upper = max(lower, window.lower_epsilon(delta)), min(upper, found)
+        width = (upper - lower) / (accuracy * lower + window.resolution)
+        stalled = upper - lower > 0.8 * before and grid.size >= MAX_POINTS / 8
+        if width <= 1 or stalled:
+            break
+        around = min(upper, 2 * scale)
+        survey = Survey(parts, delta)
+        survey.focus(around)
+        if found == window.valid_from:  # ε lies below the window
+            around = max(lower, around / 2)
+        elif around > 0.8 * scale:  # the grid was in the right place, so it was too coarse
+            relative /= min(1.3 * width, 4)
+        scale = around
+    return lower, upper
+
+
+def epsilon_bracket(parts: Parts, delta: float, accuracy: float) -> tuple[float, float]:
+    """Bounds on the least ε at which the composition is (ε, `delta`)-DP in both directions."""
+    first, *others = directions(parts)
+    lower, upper = _one_way_bracket(first, delta, accuracy, None)
+    for way in others:
+        other_lower, other_upper = _one_way_bracket(way, delta, accuracy, upper)
+        lower, upper = max(lower, other_lower), max(upper, other_upper)
+    return lower, upper
+
+
+def _window_at_epsilon(parts: Parts, epsilon: float, delta: float, accuracy: float) -> Window:
+    survey = Survey(parts, delta)
+    survey.focus(epsilon)
+    grid = survey.grid(epsilon, delta, accuracy * max(epsilon, survey.spread) / 2, accuracy)
+    return Window(_compose(parts, grid), grid, epsilon)
+
+
+def upper_delta(parts: Parts, epsilon: float, accuracy: float) -> float:
+    """An upper bound on δ at `epsilon`, in both directions."""
+    worst = 0.0
+    for way in directions(parts):
+        if _pure_epsilon(way) <= epsilon:
+            continue
+        # δ falls with ε, so past the smallest δ of interest a smaller ε answers as well.
+        at = min(epsilon, Survey(way, limits.MIN_DELTA).estimate_epsilon(limits.MIN_DELTA))
+        aim, delta = max(Survey(way, limits.MIN_DELTA).estimate_delta(at), limits.MIN_DELTA), 1.0
+        for _ in range(_ATTEMPTS):
+            window = _window_at_epsilon(way, at, aim / 30, accuracy / 4)
+            delta = min(delta, float(window.upper_delta(np.array([at]))[0]))
+            if delta <= max(worst, limits.MIN_DELTA) or delta > aim / 300:
+                break
+            aim = delta
+        worst = max(worst, delta)
+    return worst
+
+
+def upper_profile(parts: Parts, epsilons: Floats, accuracy: float) -> Floats:
+    """An upper bound on δ at each of `epsilons`, tight from δ = 1 down to about 1e-13."""
+
+    def one_way(way: Parts) -> Floats:
+        anchors = [
+            (Survey(way, delta).estimate_epsilon(delta), delta) for delta in _PROFILE_ANCHORS
+        ]
+        windows = (_window_at_epsilon(way, *at, accuracy) for at in [(0.0, 0.01), *anchors])
+        deltas = np.min([window.upper_delta(epsilons) for window in windows], axis=0)
+        return np.where(epsilons >= _pure_epsilon(way), 0, np.minimum.accumulate(deltas))
+
+    return np.asarray(np.max([one_way(way) for way in directions(parts)], axis=0))
+
+
+def _total(rounds: Sequence[Parts]) -> Parts:
+    counts: dict[PrivacyLoss, int] = {}
+    for parts in rounds:
+        for loss, count in parts:
+            counts[loss] = counts.get(loss, 0) + count
+    return list(counts.items())
+
+
+def _running_block(
+    rounds: Sequence[Parts], first: int, delta: float, accuracy: float, at_most: float
+) -> Iterator[float]:
+    """ε after each of `rounds[first:]`, on one grid planned for the last, whose ε is `at_most`."""
+    before = _total(rounds[: first + 1])
+    survey = Survey(_total(rounds), delta)
+    last = min(survey.estimate_epsilon(delta), at_most)
+    survey.focus(last)
+    grid = survey.grid(last, delta, accuracy * max(last, 0.01 * survey.spread), accuracy)
+    spectrum, step, previous = _compose(before, grid), None, None
+    around = min(Survey(before, delta).estimate_epsilon(delta), last)
+    for index in range(first, len(rounds)):
+        if index > first:
+            if step is None or rounds[index] != previous:
+                step, previous = _compose(rounds[index], grid), rounds[index]
+            spectrum += step
+        window = Window(spectrum, grid, around)
+        while (epsilon := window.upper_epsilon(delta)) == window.valid_from and window.start > 0:
+            window = Window(spectrum, grid, window.start)  # ε lies below the window
+        around = min(epsilon, last)
+        yield epsilon
+
+
+def running_epsilon(rounds: Sequence[Parts], delta: float, accuracy: float) -> list[float]:
+    """An upper bound on ε after each round. Neighbouring rounds share a grid and a transform."""
+    reverse = [[(loss.reverse(), count) for loss, count in parts] for parts in rounds]
+    # The first rounds differ too much from each other to share a grid.
+    early = range(1, min(len(rounds), _ROUNDS_APART) + 1)
+    bounds = [epsilon_bracket(_total(rounds[:end]), delta, accuracy)[1] for end in early]
+    while (first := len(bounds)) < len(rounds):
+        end = min(int(first * _BLOCK_GROWTH), len(rounds))
+        last = epsilon_bracket(_total(rounds[:end]), delta, 10 * accuracy)[1]
+        block = np.fromiter(_running_block(rounds[:end], first, delta, accuracy, last), float)
+        for tolerance in (10 * accuracy, accuracy):
+            other = np.fromiter(_running_block(reverse[:end], first, delta, tolerance, last), float)
+            if (other <= block).all():
+                break
+        bounds += np.maximum(block, other).tolist()
+    return bounds

@@ -1,0 +1,104 @@
+"""One step's loss on the grid, and its Fourier transform."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from fldp_audit.accountants.losses import ROUNDING, Floats, PrivacyLoss
+from fldp_audit.accountants.prv.grid import Grid
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """The transform of a composition, in logarithms, so that composing is adding.
+
+    Row 0 is the rounded loss under P, tilted by `grid.tilt`. Row 1, where a lower bound is
+    wanted, is the same rounded loss under Q, tilted by one more.
+    """
+
+    # Axis 0 holds the log magnitude, the phase, and the relative error of their exponential.
+    transform: Floats
+    log_scale: Floats  # for each row, the log of the tilted mass that was divided out
+    log_flanks: Floats  # the cumulant generating function under P, at the grid's two flanks
+    log_finite: float  # log P(no step is rounded up to infinity)
+    infinite_under_q: float
+    mass_error: float
+    loss_error: float
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(
+            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+    def __mul__(self, count: int) -> Self:
+        return type(self)(*(value * count for value in vars(self).values()))
+
+
+def transform_error(size: int) -> float:
+    """Each output of an FFT is off by at most this times the sum of the inputs' magnitudes."""
+    return ROUNDING * math.log2(size)
+
+
+def _log_sum(exponents: Floats) -> Floats:
+    peak = exponents.max(axis=-1, keepdims=True)
+    return np.asarray(peak[..., 0] + np.log(np.exp(exponents - peak).sum(axis=-1)))
+
+
+def _cuts(loss: PrivacyLoss, grid: Grid) -> Floats:
+    marks = loss.landmarks(grid.spacing, grid.tail, grid.mesh) / grid.mesh
+    marks = marks[: np.searchsorted(marks, grid.ceiling / grid.mesh) + 1]
+    ends = np.floor(marks[0]), np.ceil(marks[-1])
+    return np.unique(np.append(np.rint(marks[1:-1]), ends))
+
+
+def spectrum_of(loss: PrivacyLoss, grid: Grid, *, with_lower: bool) -> Spectrum:
+    """Round one step's loss to the grid so that the rounded pair dominates the true one.
+
+    Each piece's mass goes to the cuts on either side of it, in the shares that keep its mass under
+    both P and Q (Doroshenko et al. 2022). Merging the two again gives back the true pair, so the
+    true pair is a post-processing of the rounded one. Round-off only ever moves mass upwards.
+    """
+    cuts = _cuts(loss, grid)
+    pieces = loss.pieces(cuts * grid.mesh)
+    below = np.append(cuts[0] - 1, cuts)[pieces.cell]
+    above = np.append(cuts, np.inf)[pieces.cell]
+    offset = np.maximum(pieces.loss - below * grid.mesh + pieces.loss_error, 0)
+    up = np.minimum(np.expm1(-offset) / np.expm1((below - above) * grid.mesh) * (1 + ROUNDING), 1)
+    up[pieces.cell == 0] = 1
+
+    points = np.append(below, above)
+    with np.errstate(divide="ignore"):
+        log_p = np.append(pieces.log_mass + np.log1p(-up), pieces.log_mass + np.log(up))
+    log_q = log_p - np.tile(pieces.loss - pieces.loss_error, 2)
+    infinite = np.isinf(points)
+    infinite_p, infinite_q = np.exp(log_p[infinite]).sum(), np.exp(log_q[infinite]).sum()
+    kept = ~infinite & np.isfinite(log_p)
+    points, log_p, log_q = points[kept], log_p[kept], log_q[kept]
+
+    values = points * grid.mesh
+    tilted = np.array([log_p + grid.tilt * values, log_q + (grid.tilt + 1) * values])
+    tilted = tilted[: 2 if with_lower else 1]
+    log_scale = _log_sum(tilted)
+    slots = np.mod(points, grid.size).astype(np.intp)
+    masses = [np.bincount(slots, row, grid.size) for row in np.exp(tilted - log_scale[:, None])]
+    fourier = np.fft.rfft(masses)
+
+    error = transform_error(grid.size)
+    transform = np.empty((3, *fourier.shape))
+    magnitude = np.abs(fourier) + error
+    np.log(magnitude, out=transform[0])
+    np.arctan2(fourier.imag, fourier.real, out=transform[1])
+    np.divide(3 * error, magnitude, out=transform[2])
+    largest = float(np.abs(values).max())
+    exponent_error = ROUNDING * (8 - log_p.min() + grid.flanks[1] * largest)
+    return Spectrum(
+        transform=transform,
+        log_scale=log_scale,
+        log_flanks=_log_sum(log_p + np.array(grid.flanks)[:, None] * values),
+        log_finite=math.log1p(-min(infinite_p, 1 - ROUNDING)),
+        infinite_under_q=float(infinite_q),
+        mass_error=float(pieces.mass_error.max() + exponent_error),
+        loss_error=float(pieces.loss_error.max() + ROUNDING * largest),
+    )

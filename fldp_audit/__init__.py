@@ -1,0 +1,52 @@
+"""Train with federated differential privacy, attack the result, and report what privacy there is."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fldp_audit.errors import Failure, Refusal
+
+if TYPE_CHECKING:
+    from fldp_audit.api import Run, audit, check, load_model, run, train
+    from fldp_audit.reporting import recheck, write_report
+    from fldp_audit.study import Study
+    from fldp_audit.sweeping import sweep
+    from fldp_audit.verification import assert_private, verify
+
+# Loaded on first use, so that the accountants and `--help` never wait for torch.
+_HOMES = {
+    "Run": "api",
+    "audit": "api",
+    "check": "api",
+    "load_model": "api",
+    "run": "api",
+    "train": "api",
+    "assert_private": "verification",
+    "verify": "verification",
+    "recheck": "reporting",
+    "write_report": "reporting",
+    "Study": "study",
+    "sweep": "sweeping",
+}
+
+__all__ = [
+    "Failure",
+    "Refusal",
+    "Run",
+    "Study",
+    "assert_private",
+    "audit",
+    "check",
+    "load_model",
+    "recheck",
+    "run",
+    "sweep",
+    "train",
+    "verify",
+    "write_report",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
