@@ -1,0 +1,6 @@
+"""DP-SGD. One step serves clients, shadow models and audit trials: what is audited is what trains."""
+
+from fldp_audit.engine.sampling import People, Records
+from fldp_audit.engine.trainer import Cohort, Recipe, Trainer
+
+__all__ = ["Cohort", "People", "Recipe", "Records", "Trainer"]

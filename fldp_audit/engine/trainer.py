@@ -1,0 +1,238 @@
+"""The DP-SGD step, for a cohort of models."""
+
+import math
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor, nn
+
+from fldp_audit.engine.backend import Backend, OutputGradient, cross_entropy_gradient
+from fldp_audit.engine.layout import Layout
+from fldp_audit.engine.randomness import SecureRandom
+from fldp_audit.engine.sampling import Batch, Indices, Records, gathered_batches, masked_batches
+from fldp_audit.engine.threads import on_all_cores, torch_seeded
+from fldp_audit.engine.vetting import Engine, choose_backend
+
+_STACK_VALUES = 1 << 19  # weights and batch values in one stack, so that it stays in cache
+_MASKED_ROWS = 4  # people with more rows than this would make a masked batch mostly padding
+_SMALL_WORK = 1 << 22  # multiplications
+_LARGEST_KEPT_BLOCK = 31 << 20
+_NOISE_AHEAD = 1 << 15
+_ROWS_EVALUATED_AT_ONCE = 1 << 17  # in input values
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The optimiser's settings. Momentum starts from rest in every call of `train`."""
+
+    learning_rate: float
+    momentum: float = 0.0
+    clip_norm: float | None = None  # None trains without clipping or noise
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """Models that train side by side. Model i has the units `units[starts[i] :][: sizes[i]]`."""
+
+    units: Indices
+    starts: Indices
+    sizes: Indices
+    sample_rates: NDArray[np.float64]
+    noise_multipliers: NDArray[np.float64]
+    steps: Indices
+
+    @classmethod
+    def of(
+        cls,
+        units: Sequence[Indices] | Indices,
+        *,
+        sample_rate: ArrayLike,
+        noise_multiplier: ArrayLike,
+        steps: ArrayLike,
+    ) -> Self:
+        """`units` has one array of unit numbers for each model; the rest one value or one each."""
+        if isinstance(units, np.ndarray):
+            flat, sizes = units.reshape(-1), np.full(len(units), units.shape[1])
+        else:
+            flat, sizes = np.concatenate(units), np.array([len(own) for own in units])
+        return cls(
+            flat,
+            np.cumsum(sizes) - sizes,
+            sizes,
+            np.full(len(sizes), sample_rate, dtype=float),
+            np.full(len(sizes), noise_multiplier, dtype=float),
+            np.full(len(sizes), steps, dtype=np.int64),
+        )
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, models: Indices | slice) -> Self:
+        return type(self)(self.units, *(each[models] for each in list(vars(self).values())[1:]))
+
+    @property
+    def mostly_drawn(self) -> bool:
+        """Whether it is cheaper to compute every record and mask than to gather those drawn."""
+        return bool(self.sizes.max() <= 4 + 2 * (self.sizes * self.sample_rates).max())
+
+
+def _noise(random: SecureRandom, out: Tensor, deviations: Tensor, steps: int) -> Iterator[Tensor]:
+    """`out`, filled anew for each step with Gaussian noise of each row's deviation."""
+    if not deviations.any():
+        yield from (out.zero_() for _ in range(steps))
+    elif out.is_cpu and len(out) == 1 and out.numel() > _NOISE_AHEAD:
+        for _ in range(steps):
+            random.fill_normal(out.numpy().reshape(-1), deviations.item())
+            yield out
+    else:
+        at_once = max(_NOISE_AHEAD // out.numel(), 1)
+        for done in range(0, steps, at_once):
+            ahead = torch.from_numpy(random.normal((min(at_once, steps - done), *out.shape)))
+            yield from (torch.mul(draw, deviations, out=out) for draw in ahead.to(out.device))
+
+
+class Trainer:
+    """Trains copies of one model, given as flat weight vectors. The model itself is left alone."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        input_shape: tuple[int, ...],
+        outputs: int,
+        *,
+        engine: Engine = "fast",
+        output_gradient: OutputGradient = cross_entropy_gradient,
+    ) -> None:
+        self.backend = choose_backend(model, input_shape, outputs, output_gradient, engine)
+        self.model, self.input_shape, self.outputs = model, input_shape, outputs
+        self.layout = Layout(model)
+        # Once it has freed a block this large, glibc keeps smaller ones for reuse. Until then it
+        # returns each step's activations to the system, and page faults take a third of the time.
+        np.empty(_LARGEST_KEPT_BLOCK, np.uint8)
+        self._output_gradient = output_gradient
+        self._idle: list[Backend] = []
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_idle": []}  # backends hold hooks and buffers of this process
+
+    def with_loss(self, output_gradient: OutputGradient) -> Self:
+        """The same model on the same backend, under another loss."""
+        other = copy(self)
+        other._output_gradient = output_gradient
+        return other
+
+    @contextmanager
+    def _borrow(self, *, training: bool) -> Iterator[Backend]:
+        try:
+            backend = self._idle.pop()
+        except IndexError:
+            backend = self.backend(self.model, self._output_gradient)
+        backend.model.train(training)
+        yield backend
+        self._idle.append(backend)
+
+    def _batches(self, records: Records, cohort: Cohort, random: SecureRandom) -> Iterator[Batch]:
+        steps = int(cohort.steps.max())
+        if self.backend.stacks and cohort.mostly_drawn and records.most_rows <= _MASKED_ROWS:
+            place = np.arange(cohort.sizes.max())
+            units = cohort.units.take(cohort.starts[:, None] + place, mode="clip")
+            units[place >= cohort.sizes[:, None]] = -1
+            return masked_batches(records, units, cohort.sample_rates, steps, random)
+        own = [cohort.units[at : at + n] for at, n in zip(cohort.starts, cohort.sizes, strict=True)]
+        return gathered_batches(records, own, cohort.sample_rates, steps, random)
+
+    def _train_stack(
+        self, start: Tensor, records: Records, cohort: Cohort, recipe: Recipe
+    ) -> Tensor:
+        def column(values: NDArray[np.float64]) -> Tensor:
+            return torch.from_numpy(values.astype(np.float32)[:, None]).to(start.device)
+
+        random, fewest_steps = SecureRandom(), int(cohort.steps.min())
+        weights = start.expand(len(cohort), -1).clone(memory_format=torch.contiguous_format)
+        velocity = torch.zeros_like(weights) if recipe.momentum else None
+        # The expected batch size: the real one is private.
+        step_sizes = column(-recipe.learning_rate / (cohort.sample_rates * cohort.sizes))
+        deviations = column(cohort.noise_multipliers * (recipe.clip_norm or 0))
+        noise = _noise(random, torch.empty_like(weights), deviations, int(cohort.steps.max()))
+        with self._borrow(training=True) as backend:
+            for step, (total, batch) in enumerate(
+                zip(noise, self._batches(records, cohort, random), strict=True)
+            ):
+                if batch.labels.numel():  # an empty batch is still a step, with noise
+                    backend.add_gradients(total, weights, batch, recipe.clip_norm)
+                if step >= fewest_steps:
+                    step_sizes[torch.from_numpy(cohort.steps <= step)] = 0
+                direction = (
+                    total
+                    if velocity is None
+                    else torch.add(total, velocity, alpha=recipe.momentum, out=velocity)
+                )
+                weights.addcmul_(direction, step_sizes)
+        return weights
+
+    def _stacks(self, cohort: Cohort) -> list[Indices]:
+        """Groups of models of like cost, the dearest first."""
+        batches = cohort.sizes * cohort.sample_rates
+        order = np.argsort(-(batches + 1) * cohort.steps, kind="stable")
+        if not self.backend.stacks:
+            return list(order[:, None])
+        values = self.layout.size + (batches + 2) * math.prod(self.input_shape)
+        stacks = []
+        while len(order):
+            stack = order[: max(int(_STACK_VALUES / values[order[:64]].max()), 1)]
+            stacks.append(stack)
+            order = order[len(stack) :]
+        return stacks
+
+    def train(
+        self, start: Tensor, records: Records, cohort: Cohort, recipe: Recipe
+    ) -> Iterator[tuple[Indices, Tensor]]:
+        """Train from `start`, one vector or one for each model. Yields model numbers and weights.
+
+        Guarantee: with a clip norm, model i's weights are a post-processing of
+        `SampledGaussian(sample_rates[i], noise_multipliers[i], steps[i])` on its units, for
+        neighbours in which one unit is blanked. Assumes that `sizes` and `start` are public.
+        """
+
+        def work(models: Indices) -> tuple[Indices, Tensor]:
+            own_start = start if start.ndim == 1 else start[models]
+            return models, self._train_stack(own_start, records, cohort[models], recipe)
+
+        if self.backend.stacks:
+            work_a_step = self.layout.size * float(cohort.sizes @ cohort.sample_rates)
+            yield from on_all_cores(work, self._stacks(cohort), small=work_a_step < _SMALL_WORK)
+            return
+        # Dropout draws from torch's generator. If its masks were known, one record's presence
+        # would shift those of all later records, and change their gradients too.
+        with torch_seeded(secrets.randbits(63)):
+            yield from on_all_cores(work, self._stacks(cohort))
+
+    def train_all(self, start: Tensor, records: Records, cohort: Cohort, recipe: Recipe) -> Tensor:
+        """`train`, with the weights of all models in one matrix."""
+        trained = start.new_empty(len(cohort), self.layout.size)
+        for models, weights in self.train(start, records, cohort, recipe):
+            trained[models] = weights
+        return trained
+
+    def predict(self, weights: Tensor, features: Tensor) -> Tensor:
+        """The outputs (models, records, outputs) of each row of `weights` on the same records."""
+
+        @torch.no_grad()
+        def work(chunks: tuple[Tensor, ...]) -> Tensor:
+            with self._borrow(training=False) as backend:
+                return torch.cat([backend.outputs(weights, chunk) for chunk in chunks], dim=1)
+
+        chunks = features.split(max(_ROWS_EVALUATED_AT_ONCE // math.prod(self.input_shape), 1))
+        share = math.ceil(len(chunks) / torch.get_num_threads())
+        jobs = [chunks[at : at + share] for at in range(0, len(chunks), share)]
+        return torch.cat(
+            list(on_all_cores(work, jobs, small=weights.numel() * len(features) < _SMALL_WORK)),
+            dim=1,
+        )

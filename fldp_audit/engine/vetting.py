@@ -1,0 +1,199 @@
+"""Refusing models that DP-SGD cannot protect, and finding the fastest backend that is exact.
+
+Only synthetic records are used, so neither outcome depends on private data. The checks catch
+mistakes; a model written to evade them is outside the guarantee.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
+
+from fldp_audit.engine.backend import Backend, OutputGradient
+from fldp_audit.engine.layerwise import ContiguousLayerwise, Layerwise
+from fldp_audit.engine.layout import Layout
+from fldp_audit.engine.sampling import Batch
+from fldp_audit.engine.stacked import Stacked
+from fldp_audit.engine.threads import torch_seeded
+from fldp_audit.engine.whole_model import RecordByRecord, Vectorised
+from fldp_audit.errors import Refusal
+
+Engine = Literal["fast", "opacus"]
+
+# Two sizes, so that no other axis can be mistaken for the records in both.
+_PROBE_SIZES = 3, 5
+_READS_VALUES = {
+    "__bool__",
+    "__int__",
+    "__float__",
+    "__index__",
+    "item",
+    "tolist",
+    "numpy",
+    "equal",
+}
+
+
+def _refuse_by_name(model: nn.Module) -> None:
+    for path, layer in model.named_modules():
+        name = f"The model's layer {path or 'itself'!r} ({type(layer).__name__})"
+        if isinstance(layer, _BatchNorm) or getattr(layer, "track_running_stats", False):
+            raise Refusal(
+                f"{name} keeps statistics of the data, as BatchNorm does even when frozen. "
+                "They would leak past clipping and noise. Use GroupNorm or LayerNorm."
+            )
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and (
+            layer.max_norm is not None or layer.scale_grad_by_freq
+        ):
+            raise Refusal(f"{name} uses max_norm or scale_grad_by_freq, which leak past clipping.")
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, nn.UninitializedParameter):
+            raise Refusal(f"The parameter {name!r} is lazy. Give its layer explicit sizes.")
+        if parameter.dtype != torch.float32:
+            raise Refusal(f"The parameter {name!r} is {parameter.dtype}; it must be torch.float32.")
+    if Layout(model).size == 0:
+        raise Refusal("The model has no trainable parameters.")
+
+
+def _outputs(model: nn.Module, features: Tensor) -> Tensor:
+    torch.default_generator.manual_seed(0)  # equal dropout masks on every call
+    outputs = model(features.clone())
+    if not isinstance(outputs, Tensor):
+        raise TypeError(f"it returned a {type(outputs).__name__}, not a tensor")
+    return outputs.detach()
+
+
+def _close(left: Tensor, right: Tensor) -> bool:
+    return bool((left - right).norm() <= 1e-3 * right.norm() + 1e-12)
+
+
+def _refuse_by_behaviour(model: nn.Module, features: Tensor, outputs: int) -> None:
+    before = deepcopy(model.state_dict() | dict(model.named_buffers()))
+    try:
+        first = _outputs(model.train(), features)
+    except Exception as failure:
+        raise Refusal(
+            f"The model fails on input of shape {tuple(features.shape)}: {failure}"
+        ) from failure
+    if first.shape != (len(features), outputs):
+        raise Refusal(
+            f"For {len(features)} records the model must return logits of shape "
+            f"({len(features)}, {outputs}), not {tuple(first.shape)}."
+        )
+    mixes = Refusal(
+        "The model mixes the records of a batch: one record's output depends on the others. "
+        "Clipping cannot bound that record's influence."
+    )
+    others_kept = True
+    for odd_one in (features[0] / 2, features[0] * 1e4, features[0] * math.nan):
+        try:
+            changed = _outputs(model, torch.cat((odd_one[None], features[1:])))
+        except (IndexError, RuntimeError, ValueError):
+            continue  # such as a lookup that is out of range
+        others_kept &= _close(changed[1:], first[1:])
+    after = model.state_dict() | dict(model.named_buffers())
+    altered = [name for name in after if name not in before or not after[name].equal(before[name])]
+    if altered or not _close(_outputs(model, features), first):
+        culprit = f" ({altered[0]!r})" if altered else ""
+        raise Refusal(
+            f"The model keeps state from one batch to the next{culprit}. "
+            "Such state, as in a buffer, would leak past clipping and noise."
+        )
+    alone = torch.cat([_outputs(model.eval(), record[None]).view(1, -1) for record in features])
+    if not (others_kept and _close(alone, _outputs(model, features))):
+        raise mixes
+
+
+class _ValueWatch(TorchFunctionMode):
+    """Notices Python code that looks at a tensor's values, and so may branch on a whole batch."""
+
+    seen = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        self.seen |= getattr(func, "__name__", "") in _READS_VALUES
+        return func(*args, **(kwargs or {}))
+
+
+def _candidates(model: nn.Module, features: Tensor, engine: Engine) -> Iterator[type[Backend]]:
+    with _ValueWatch() as watch:
+        model.train()(features.clone())
+    if engine == "opacus":
+        from fldp_audit.engine.reference import OpacusReference  # takes seconds to import
+
+        if not watch.seen:
+            yield OpacusReference
+        return
+    if not watch.seen:
+        yield from (Stacked, Layerwise, ContiguousLayerwise)
+    yield from (Vectorised, RecordByRecord)
+
+
+def clipped_sum(backend: Backend, weights: Tensor, batch: Batch, clip_norm: float | None) -> Tensor:
+    total = torch.zeros_like(weights)
+    backend.add_gradients(total, weights, batch, clip_norm)
+    return total
+
+
+def _is_exact(backend: Backend, reference: Backend, weights: Tensor, batches: list[Batch]) -> bool:
+    # Dropout cannot be compared, but it must run.
+    backend.model.train()
+    clipped_sum(backend, weights, batches[0], 1.0)
+    # Opacus's hooks need the layers with parameters in training mode.
+    for layer in (*backend.model.modules(), *reference.model.modules()):
+        layer.training = next(layer.parameters(False), None) is not None and not hasattr(
+            layer, "dropout"
+        )
+    for batch in batches:
+        ours, exact = (clipped_sum(each, weights, batch, 1e-2)[0] for each in (backend, reference))
+        floor = 1e-5 * exact.norm()
+        for span in backend.layout.spans.values():
+            if not (ours[span] - exact[span]).norm() <= 2e-3 * exact[span].norm() + floor:
+                return False
+    return True
+
+
+def choose_backend(
+    model: nn.Module,
+    input_shape: tuple[int, ...],
+    outputs: int,
+    output_gradient: OutputGradient,
+    engine: Engine,
+) -> type[Backend]:
+    """The first backend whose clipped sums equal those of plain autograd on each record alone."""
+    _refuse_by_name(model)
+    model = deepcopy(model).cpu()
+    with torch_seeded(0):
+        batches = [
+            Batch(
+                2 * torch.rand(1, n, *input_shape),
+                torch.arange(n)[None] % outputs,
+                torch.ones(1, n),
+            )
+            for n in _PROBE_SIZES
+        ]
+        # Away from the start, where zero weights would hide whole layers from the checks.
+        layout = Layout(model)
+        weights = layout.weights_of(model)[None] + 0.02 * torch.randn(1, layout.size)
+        layout.load(model, weights[0])
+        _refuse_by_behaviour(model, batches[-1].features[0], outputs)
+
+        reference, problem = RecordByRecord(model, output_gradient), "its gradients are not exact"
+        for candidate in _candidates(model, batches[0].features[0], engine):
+            try:
+                backend = candidate(model, output_gradient)
+                if candidate is RecordByRecord:
+                    clipped_sum(backend, weights, batches[0], 1.0)
+                    return candidate
+                if _is_exact(backend, reference, weights, batches):
+                    return candidate
+            except Exception as failure:  # whatever the cause, a slower backend may cope
+                problem = str(failure)
+    hint = " The default engine may cope." if engine == "opacus" else ""
+    raise Refusal(f"The engine {engine!r} cannot train this model: {problem}.{hint}")

@@ -1,0 +1,42 @@
+"""A function that the user names as `file.py:function`."""
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from fldp_audit.errors import Refusal
+
+_module_numbers = count()
+
+
+def locate(reference: str) -> tuple[Path, str]:
+    file, _, name = reference.rpartition(":")
+    if not file.endswith(".py") or not name.isidentifier():
+        raise Refusal(f"Name the function as FILE.py:FUNCTION, not as {reference!r}.")
+    if not Path(file).is_file():
+        raise Refusal(f"There is no file {file}.")
+    return Path(file).resolve(), name
+
+
+def load_function(reference: str) -> Callable[..., Any]:
+    """Run the file, which may import its neighbours as a script could, and return the function."""
+    path, name = locate(reference)
+    spec = importlib.util.spec_from_file_location(f"_fldp_audit_user_{next(_module_numbers)}", path)
+    assert spec
+    assert spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # last, so that no neighbour shadows an installed package
+    try:
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as failure:
+        raise Refusal(
+            f"{path.name} failed to run: {type(failure).__name__}: {failure}"
+        ) from failure
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(function):
+        raise Refusal(f"{path.name} has no function {name!r}.")
+    return function
