@@ -1,0 +1,1 @@
+"""Reading data, dealing it to clients, and turning it into model input without leaking."""

@@ -1,0 +1,1 @@
+"""Tables as people save them: from files to cells, and from cells to typed columns."""

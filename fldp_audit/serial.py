@@ -1,0 +1,56 @@
+"""Dataclasses to and from JSON. An infinite number is the string "inf"."""
+
+import json
+import math
+from dataclasses import fields, is_dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter, ValidationError
+
+Kind = TypeVar("Kind")
+
+
+def plain(value: Any) -> Any:
+    """`value` as dictionaries, lists, strings and finite numbers."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None if math.isnan(value) else str(value)
+    if is_dataclass(value):
+        return {field.name: plain(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value
+
+
+def dumps(value: Any, *, indent: int | None = None) -> str:
+    return json.dumps(plain(value), indent=indent, allow_nan=False)
+
+
+@cache
+def adapter(kind: Any) -> "TypeAdapter[Any]":
+    from pydantic import TypeAdapter  # slow to import, and the accounting commands do without
+
+    return TypeAdapter(kind)
+
+
+def parse(kind: type[Kind], value: Any) -> Kind:
+    """The inverse of `plain`. Raises `ValueError` with the first thing that does not fit."""
+    from pydantic import ValidationError
+
+    try:
+        parsed: Kind = adapter(kind).validate_python(value)
+    except ValidationError as failure:
+        raise ValueError(_first_problem(failure)) from failure
+    return parsed
+
+
+def _first_problem(failure: "ValidationError") -> str:
+    problem = failure.errors()[0]
+    place = ".".join(str(part) for part in problem["loc"])
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "unexpected_keyword_argument":
+        message = "Unknown key"
+    return f"{place}: {message}" if place else message
