@@ -1,0 +1,36 @@
+"""Files that are either whole or absent."""
+
+import os
+import secrets
+from pathlib import Path
+
+PARTIAL = ".partial"
+
+
+def partial_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")
+
+
+def sync_folder(folder: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    """After a crash or a full disk, `path` holds the old content or the new."""
+    partial = partial_name(path)
+    try:
+        with partial.open("xb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as problem:
+        raise OSError(problem.errno, problem.strerror, str(path)) from problem
+    finally:
+        partial.unlink(missing_ok=True)
+    sync_folder(path.parent)
