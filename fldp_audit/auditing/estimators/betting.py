@@ -1,0 +1,58 @@
+"""A test of a trade-off curve that stays valid when canaries share a run.
+
+Suppose that each canary is present by a fair coin and passes through its own copy of a mechanism,
+whose outputs are then post-processed together in any way. A bettor's wealth is multiplied by
+exp(a) for each right guess of "present" and by exp(-b) for each wrong one. Given the mechanisms'
+outputs the coins are independent, so no post-processing beats guessing each from its own output,
+and the mean factor for one canary is at most
+
+    1 + (exp(a) - 1) δ(ε) / 2,    where exp(ε) = (1 - exp(-b)) / (exp(a) - 1).
+
+Wealth over that bound is an e-value, and so is its mean over a fixed grid of bets.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fldp_audit.accountants import TradeOff
+from fldp_audit.accountants.losses import Floats
+
+_THRESHOLDS = np.array([-1, 0, 0.5, 1, 1.5, 2, 3, 4, 6, 10])  # on the log likelihood ratio
+_SLOPES = np.exp(np.append(np.arange(0, 4, 0.1), [4, 5, 6, 8]))[:, None, None]
+_PENALTIES = np.geomspace(2e-3, 8, 16)[:, None]
+
+
+@dataclass(frozen=True, eq=False)
+class Bets:
+    canaries: int
+    right: Floats  # at each threshold
+    wrong: Floats
+
+    @classmethod
+    def of(cls, scores: NDArray[np.floating], present: NDArray[np.bool_]) -> Self:
+        guessed = scores.reshape(-1, 1) > _THRESHOLDS
+        right = guessed[present.reshape(-1)].sum(axis=0)
+        return cls(scores.size, right, guessed.sum(axis=0) - right)
+
+    @classmethod
+    def unlucky(cls, curve: TradeOff, canaries: int) -> Self:
+        """What the best attack on that curve achieves at least, about 19 times in 20."""
+        fpr = np.geomspace(1e-3, 0.5, len(_THRESHOLDS))
+        right, wrong = canaries / 2 * curve.tpr(fpr), canaries / 2 * fpr
+        return cls(canaries, right - 1.2 * np.sqrt(right), wrong + 1.2 * np.sqrt(wrong))
+
+    def room_left(self, curve: TradeOff, error: float) -> float:
+        """Below 1, the curve is refuted. If it holds, that has chance at most `error`."""
+        # δ is convex in exp(ε), so a chord lies above it.
+        deltas = np.interp(_SLOPES, np.exp(curve.epsilons), curve.deltas)
+        gain = -np.expm1(-_PENALTIES) / _SLOPES
+        wealth = (
+            np.log1p(gain) * self.right
+            - _PENALTIES * self.wrong
+            - self.canaries * np.log1p(gain * deltas / 2)
+        )
+        return math.sqrt(math.log(wealth.size / error) / max(wealth.max(), 1e-9))
