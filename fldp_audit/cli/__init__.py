@@ -1,0 +1,25 @@
+"""The command line. Commands import what they need when they run, so that `--help` is quick."""
+
+from fldp_audit.cli import accounting, auditing, experiments, reporting, training
+from fldp_audit.cli.frame import Program
+
+main = Program(
+    "fldp-audit",
+    help="Train with federated differential privacy, attack the result, and report what privacy there is.",
+    commands=[
+        training.run,
+        training.train,
+        training.init,
+        training.check,
+        training.sweep,
+        auditing.audit,
+        auditing.verify,
+        reporting.report,
+        reporting.recheck,
+        accounting.epsilon,
+        accounting.calibrate,
+        accounting.compare,
+        experiments.survey,
+        experiments.experiment,
+    ],
+)

@@ -1,0 +1,105 @@
+"""What all commands share: `--json`, exit statuses, and errors without tracebacks."""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any, NoReturn
+
+import click
+
+from fldp_audit import serial
+from fldp_audit.errors import Failure, Refusal
+from fldp_audit.plain_text import visible
+
+DONE, FAILED, REFUSED, VIOLATION = range(4)
+_INTERRUPTED = 130
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A command's result, for scripts and for people."""
+
+    values: Any
+    show: Callable[[], None]
+    status: int = DONE
+
+
+class Command(click.Command):
+    """Lists its options under the headings that they carry."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                groups.setdefault(getattr(parameter, "heading", "Options"), []).append(record)
+        for heading, records in groups.items():
+            with formatter.section(heading):
+                formatter.write_dl(records)
+
+
+def command(function: Callable[..., Answer]) -> click.Command:
+    @wraps(function)
+    def answer(as_json: bool, **options: Any) -> int:
+        with redirect_stdout(sys.stderr):  # whatever a user's own code prints
+            result = function(**options)
+        if as_json:
+            click.echo(serial.dumps(result.values))
+        else:
+            result.show()
+        return result.status
+
+    made = click.command(cls=Command)(answer)
+    made.params.append(
+        click.Option(
+            ["--json", "as_json"], is_flag=True, help="Write one JSON object to standard output."
+        )
+    )
+    return made
+
+
+def _stop(message: str, status: int, arguments: Sequence[str]) -> NoReturn:
+    click.echo(f"Error: {visible(' '.join(message.splitlines()))}", err=True)
+    if "--json" in arguments:
+        click.echo(serial.dumps({"error": message}))
+    sys.exit(status)
+
+
+class Program(click.Group):
+    def __init__(self, name: str, **settings: Any) -> None:
+        super().__init__(
+            name,
+            context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+            **settings,
+        )
+        click.version_option(package_name="fldp-audit")(self)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def main(self, args: Sequence[str] | None = None, *rest: Any, **settings: Any) -> NoReturn:  # type: ignore[override]
+        arguments = sys.argv[1:] if args is None else args
+        try:
+            sys.exit(super().main(arguments, *rest, **(settings | {"standalone_mode": False})))
+        except click.exceptions.NoArgsIsHelpError as problem:
+            problem.show()
+            sys.exit(REFUSED)
+        except click.ClickException as problem:
+            _stop(problem.format_message(), REFUSED, arguments)
+        except Refusal as problem:
+            _stop(str(problem), REFUSED, arguments)
+        except click.Abort:
+            _stop(
+                "Interrupted. A run that has begun goes on with --resume.", _INTERRUPTED, arguments
+            )
+        except MemoryError:
+            _stop("There is not enough memory.", FAILED, arguments)
+        except OSError as problem:
+            _stop(
+                f"{problem.strerror}: {problem.filename}" if problem.filename else str(problem),
+                FAILED,
+                arguments,
+            )
+        except Failure as problem:
+            _stop(str(problem), FAILED, arguments)

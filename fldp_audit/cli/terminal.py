@@ -1,0 +1,75 @@
+"""Tables and progress in the terminal. No text is ever read as markup or as a control code."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich import box
+from rich import progress as bars
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from fldp_audit.plain_text import visible
+from fldp_audit.progress import Progress
+
+VERDICT_STYLES = {
+    "violation": "bold red",
+    "no-violation-found": "bold green",
+    "inconclusive": "bold yellow",
+    "no-claim": "bold red",
+}
+
+
+def say(text: str, style: str = "") -> None:
+    Console().print(Text(visible(text), style))
+
+
+def show_table(
+    header: Sequence[str],
+    rows: Iterable[Sequence[str]],
+    *,
+    left: Iterable[int] = (0,),
+    title: str | None = None,
+) -> None:
+    """Columns are aligned right, but for those numbered in `left`."""
+    table = Table(
+        box=box.SIMPLE_HEAD,
+        title=title and Text(visible(title), "bold"),
+        title_justify="left",
+        pad_edge=False,
+    )
+    for place, name in enumerate(header):
+        table.add_column(Text(name), justify="left" if place in left else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(visible(cell), VERDICT_STYLES.get(cell, "")) for cell in row))
+    Console().print(table)
+
+
+@contextmanager
+def progress_bars() -> Iterator[Progress]:
+    """One bar for each task, on standard error."""
+    display = bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(bar_width=24),
+        bars.TaskProgressColumn(),
+        bars.TimeRemainingColumn(elapsed_when_finished=True),
+        bars.TextColumn("{task.fields[note]}", markup=False),
+        console=Console(stderr=True),
+        refresh_per_second=4,
+        redirect_stdout=False,
+    )
+    tasks: dict[str, bars.TaskID] = {}
+
+    def report(task: str, done: float, total: float, note: str) -> None:
+        if task not in tasks:
+            display.start()
+            tasks[task] = display.add_task(visible(task), total=total, note="")
+        elif done < display.tasks[tasks[task]].completed:
+            display.reset(tasks[task])
+        display.update(tasks[task], completed=done, total=total, note=visible(note))
+
+    try:
+        yield report
+    finally:
+        if tasks:
+            display.stop()

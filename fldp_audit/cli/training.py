@@ -1,0 +1,188 @@
+"""The commands that prepare and train a study."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from fldp_audit import serial
+from fldp_audit.cli.frame import DONE, VIOLATION, Answer, command
+from fldp_audit.cli.options import PATH, given, study_file, study_options
+from fldp_audit.rounding import percent
+from fldp_audit.study import Study
+
+if TYPE_CHECKING:
+    from fldp_audit.api import Run
+
+_TRAINING = "Data", "Federation", "Training", "Privacy"
+_out = click.option(
+    "--out", required=True, type=PATH, metavar="DIR", help="The run folder to make."
+)
+_resume = click.option("--resume", is_flag=True, help="Go on with the run in --out.")
+
+
+def _values(result: "Run") -> dict[str, Any]:
+    values = {
+        "accuracy": result.accuracy,
+        "epsilon": result.epsilon,
+        "guarantees": result.guarantees,
+        "folder": str(result.folder),
+    }
+    return values | (serial.plain(result.audit) if result.audit else {})
+
+
+def _status(*results: "Run") -> int:
+    return (
+        VIOLATION
+        if any(each.audit and each.audit.verdict == "violation" for each in results)
+        else DONE
+    )
+
+
+@command
+@study_file
+@_out
+@_resume
+@study_options(*_TRAINING, "Audit")
+def run(study: Path | None, out: Path, resume: bool, **options: Any) -> Answer:
+    """Train, audit, and write DIR/report.html."""
+    chosen = Study.read(study, **given(options))
+    from fldp_audit import api
+    from fldp_audit.cli import summaries, terminal
+
+    with terminal.progress_bars() as progress:
+        result = api.run(chosen, out=out, resume=resume, progress=progress)
+
+    def show() -> None:
+        assert result.audit
+        summaries.show_guarantees(result.guarantees)
+        summaries.show_findings(result.audit)
+        terminal.show_table(
+            summaries.CLOSING_HEADER,
+            [summaries.closing_cells(result.accuracy, result.epsilon, result.audit)],
+            left=(4,),
+        )
+        summaries.show_verdict(result.audit)
+        terminal.say(f"Report: {out / 'report.html'}")
+
+    return Answer(_values(result) | {"report": str(out / "report.html")}, show, _status(result))
+
+
+@command
+@study_file
+@_out
+@_resume
+@study_options(*_TRAINING)
+def train(study: Path | None, out: Path, resume: bool, **options: Any) -> Answer:
+    """Train into a run folder, without auditing."""
+    chosen = Study.read(study, **given(options))
+    from fldp_audit import api
+    from fldp_audit.cli import summaries, terminal
+
+    with terminal.progress_bars() as progress:
+        result = api.train(chosen, out=out, resume=resume, progress=progress)
+
+    def show() -> None:
+        summaries.show_guarantees(result.guarantees)
+        terminal.say(f"Accuracy on held-out rows: {percent(result.accuracy)}", "bold")
+        terminal.say(f"Next: fldp-audit audit {out}")
+
+    return Answer(_values(result), show)
+
+
+@command
+@study_file
+@study_options(*_TRAINING, "Audit")
+def check(study: Path | None, **options: Any) -> Answer:
+    """Validate data, model and plan, without training."""
+    chosen = Study.read(study, **given(options))
+    from fldp_audit import api
+    from fldp_audit.cli import summaries, terminal
+
+    preview = api.check(chosen)
+
+    def show() -> None:
+        plan, kinds = preview.plan, list(preview.columns.values())
+        columns = ", ".join(f"{kinds.count(kind)} {kind}" for kind in dict.fromkeys(kinds))
+        terminal.say(
+            f"{len(plan.clients):,} clients with {preview.training_rows:,} rows, and {preview.test_rows:,} held out."
+        )
+        terminal.say(
+            f"{len(preview.classes)} classes." + (f" Columns: {columns}." if columns else "")
+        )
+        terminal.say(
+            f"{plan.rounds:,} rounds of {preview.model} at a learning rate of {plan.learning_rate:g}."
+        )
+        summaries.show_guarantees(preview.guarantees)
+        terminal.say("Ready to train. No budget was spent.", "bold green")
+
+    return Answer(preview, show)
+
+
+@command
+@click.argument("source", metavar="DATA")
+@click.option(
+    "--out",
+    type=PATH,
+    default="study.toml",
+    metavar="FILE",
+    show_default=True,
+    help="The study file to write.",
+)
+@study_options("Data", "Federation", "Privacy")
+def init(source: str, out: Path, **options: Any) -> Answer:
+    """Write a commented study file, with no private value in it."""
+    from fldp_audit.cli import terminal
+    from fldp_audit.study_template import write_study_file
+
+    write_study_file(Study.of(given(options) | {"data": source}), out)
+    return Answer(
+        {"study": str(out)},
+        lambda: terminal.say(f"Wrote {out}. Edit it, then: fldp-audit check {out}"),
+    )
+
+
+@command
+@study_file
+@click.option(
+    "--out", required=True, type=PATH, metavar="DIR", help="Holds the runs and their joint report."
+)
+@click.option(
+    "--resume", is_flag=True, expose_value=False, help="A sweep always goes on where it stopped."
+)
+@study_options(*_TRAINING, "Audit", as_lists=True)
+def sweep(study: Path | None, out: Path, **options: Any) -> Answer:
+    """Make a run for each combination of values, as in --epsilon 1,3,8."""
+    from fldp_audit import sweeping
+    from fldp_audit.cli import summaries, terminal
+
+    fixed = given(options)
+    listed = [
+        name
+        for name, value in fixed.items()
+        if isinstance(value, str) and "," in value and not Path(value).exists()
+    ]
+    over = {name: [value.strip() for value in fixed.pop(name).split(",")] for name in listed}
+    with terminal.progress_bars() as progress:
+        points = sweeping.sweep(study, over=over, out=out, progress=progress, **fixed)
+
+    def show() -> None:
+        rows = [
+            [
+                each.run.folder.name,
+                *summaries.closing_cells(each.run.accuracy, each.run.epsilon, each.run.audit),
+            ]
+            for each in points
+            if each.run.audit
+        ]
+        terminal.show_table(["Run", *summaries.CLOSING_HEADER], rows, left=(0, 5))
+        terminal.say(
+            f"Together these runs spend more than any one. The report has the sum: {out / 'report.html'}"
+        )
+
+    runs = [{"options": each.options} | _values(each.run) for each in points]
+    return Answer(
+        {"runs": runs, "report": str(out / "report.html")},
+        show,
+        _status(*(each.run for each in points)),
+    )

@@ -1,0 +1,21 @@
+"""Users' text, made safe to show."""
+
+import unicodedata
+
+# Controls, direction overrides and other invisible marks, line separators, lone surrogates.
+_HIDDEN = {"Cc", "Cf", "Zl", "Zp", "Cs"}
+
+
+def escaped(character: str) -> str:
+    return character.encode("unicode_escape").decode()
+
+
+def visible(text: str) -> str:
+    r"""Characters that a terminal or page would act on are spelled out.
+
+    >>> print(visible("red\x1b[31m"))
+    red\x1b[31m
+    """
+    return "".join(
+        escaped(each) if unicodedata.category(each) in _HIDDEN else each for each in text
+    )

@@ -1,0 +1,77 @@
+"""The look of every figure: legible in grey print and to the colour-blind."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullFormatter
+
+from fldp_audit.errors import Refusal
+from fldp_audit.store.atomic import write_atomically
+
+# Okabe and Ito's colours, each with a line and a marker of its own.
+COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
+_LINES = "-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 2)), (0, (1, 3))
+_MARKERS = "osD^vPX"
+_SUFFIXES = ".png", ".svg", ".pdf"
+_STYLE: Any = {
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e3e3e3",
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+    "lines.markersize": 4,
+    "text.parse_math": False,  # a $ in a user's text is just a $
+}
+
+
+def series(index: int, *, marker: bool = False) -> dict[str, Any]:
+    place = index % len(COLOURS)
+    return {
+        "color": COLOURS[place],
+        "linestyle": _LINES[place],
+        "marker": _MARKERS[place] if marker else None,
+    }
+
+
+def log_scale(axes: Axes, which: str) -> None:
+    """With plain numbers as labels."""
+    for name in which:
+        getattr(axes, f"set_{name}scale")("log")
+        axis = getattr(axes, f"{name}axis")
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axis.set_minor_formatter(NullFormatter())
+
+
+@contextmanager
+def new_figure(width: float = 4.8, height: float = 3.3, *, fit: bool = True) -> Iterator[Figure]:
+    with mpl.rc_context(_STYLE):
+        yield Figure((width, height), layout="constrained" if fit else None)
+
+
+def image_of(figure: Figure, kind: str = "png") -> bytes:
+    image = io.BytesIO()
+    figure.savefig(image, format=kind, dpi=170)
+    return image.getvalue()
+
+
+def check_plot_path(path: Path) -> None:
+    if path.suffix.lower() not in _SUFFIXES:
+        raise Refusal(
+            f"A plot's file name must end in one of {', '.join(_SUFFIXES)}, unlike {path.name}."
+        )
+
+
+def save(figure: Figure, path: Path) -> None:
+    check_plot_path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, image_of(figure, path.suffix.lower()[1:]))

@@ -1,0 +1,133 @@
+"""A report, as blocks."""
+
+from collections.abc import Iterator
+
+from fldp_audit.reporting import figures
+from fldp_audit.reporting.blocks import Banner, Block, Figures, Heading, Paragraph, SignOff, Table
+from fldp_audit.reporting.evidence import evidence
+from fldp_audit.reporting.first_page import VERDICTS, best_membership, first_page
+from fldp_audit.reporting.report import NOT_PRIVATE, Report, RunReport
+from fldp_audit.reporting.statement import statement
+from fldp_audit.rounding import percent, rounded_down, rounded_up
+from fldp_audit.study import OBSERVERS, flag
+
+
+def title_of(report: Report) -> str:
+    return report.runs[0].description.disclosure.title or "Privacy audit report"
+
+
+def _settings(run: RunReport) -> dict[str, object]:
+    return {"data": run.description.data, "model": run.description.model} | run.description.options
+
+
+def _what_differs(runs: list[RunReport]) -> list[str]:
+    settings = [_settings(run) for run in runs]
+    varying = [
+        name
+        for name in dict.fromkeys(name for each in settings for name in each)
+        if len({str(each.get(name)) for each in settings}) > 1
+    ]
+    return [
+        " ".join(
+            flag(name) + f" {own[name]}" * (own[name] is not True)
+            for name in varying
+            if name in own
+        )
+        or "–"
+        for own in settings
+    ]
+
+
+def _combined(report: Report) -> Iterator[Block]:
+    yield Heading("All runs together")
+    if not report.combined:
+        yield Paragraph(
+            "These runs seem to use different data. If the same people are in several, their privacy losses add up."
+        )
+        return
+    yield Paragraph(
+        "Runs on the same data add up. This is the guarantee for someone who sees them all, as anyone does who picks the best of them."
+    )
+    rows = []
+    for each in report.combined:
+        runs = ", ".join(str(index + 1) for index in each.runs)
+        cells = [
+            f"ε = {rounded_up(each.epsilon[observer])}" if each.unit else "units differ"
+            for observer in OBSERVERS
+        ]
+        rows.append([runs, *cells, f"{each.delta:.2g}"])
+    yield Table(
+        ["Runs", "Against the server", "Against another site", "Against the public", "δ"], rows
+    )
+
+
+def _overview(report: Report) -> Iterator[Block]:
+    runs, (title, tone) = report.runs, VERDICTS[report.verdict]
+    yield Banner(
+        title,
+        f"This is the worst verdict among {len(runs)} runs. Each has its own pages below.",
+        tone,
+    )
+    canaries = [run.audit and run.audit.headline for run in runs]
+    found = [best.tpr_at_1pct_fpr if (best := best_membership(run)) else None for run in runs]
+    rows = [
+        [
+            str(number),
+            differs,
+            VERDICTS[run.audit.verdict if run.audit else None][0],
+            rounded_up(run.analysis.epsilon) if run.analysis else "∞",
+            rounded_down(canary.epsilon_lower_bound if canary else None),
+            percent(run.training.accuracy),
+        ]
+        for number, (run, differs, canary) in enumerate(
+            zip(runs, _what_differs(runs), canaries, strict=True), start=1
+        )
+    ]
+    yield Table(["Run", "Settings", "Verdict", "Claimed ε", "ε at least", "Accuracy"], rows, 3)
+    yield from _combined(report)
+    success = {
+        "Most that the claim allows": [
+            run.analysis.tpr_at_1pct_fpr if run.analysis else 1.0 for run in runs
+        ],
+        "Canaries": [canary.tpr_at_1pct_fpr if canary else None for canary in canaries],
+        "Real rows": found,
+    }
+    yield Figures(
+        [
+            figures.against_epsilon(
+                runs,
+                {"Accuracy": [run.training.accuracy for run in runs]},
+                "Held-out accuracy",
+                "Accuracy against ε, by run number.",
+            ),
+            figures.against_epsilon(
+                runs, success, "Members found at 1% FPR", "The best attack's success against ε."
+            ),
+        ]
+    )
+
+
+def document(report: Report) -> Iterator[Block]:
+    if report.warning:
+        yield Banner(NOT_PRIVATE, report.warning.removeprefix(f"{NOT_PRIVATE}. "), "bad")
+    yield Heading(title_of(report), level=1)
+    first = report.runs[0]
+    subject = (
+        f"{first.description.model} on {first.description.data}, {len(first.plan.clients):,} site(s)"
+        if len(report.runs) == 1
+        else f"{len(report.runs)} runs"
+    )
+    curator = (
+        [first.description.disclosure.organisation]
+        if first.description.disclosure.organisation
+        else []
+    )
+    yield Paragraph(" · ".join([*curator, subject, report.written[:10]]), small=True)
+    if len(report.runs) == 1:
+        yield from (*first_page(first), SignOff(), *evidence(first), *statement(first))
+        return
+    yield from (*_overview(report), SignOff())
+    for number, run in enumerate(report.runs, start=1):
+        yield Heading(f"Run {number}", level=1, new_page=True)
+        # A run's own report has its figures; drawing them all here would be slow.
+        yield from (*first_page(run), *evidence(run, drawn=False), *statement(run))

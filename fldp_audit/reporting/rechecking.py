@@ -1,0 +1,155 @@
+"""Recomputing a report's numbers from the ledgers inside it."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fldp_audit import serial
+from fldp_audit.accountants import spend
+from fldp_audit.auditing.findings import Audit
+from fldp_audit.errors import Refusal
+from fldp_audit.federation.ledger import Ledger
+from fldp_audit.reporting.analysis import analyse, second_opinion
+from fldp_audit.reporting.report import REPORT_FORMAT, Report, RunReport, assemble
+
+_TOLERANCE = 1e-3  # another machine may choose another grid
+_SECOND_OPINIONS = 4  # for the worst-off clients by the slow package; Rényi checks the rest
+_MOST_PROBLEMS = 20
+
+
+@dataclass(frozen=True)
+class Recheck:
+    passed: bool
+    accountants: list[str]
+    problems: list[str]
+
+
+def _differences(stated: Any, found: Any, place: str) -> Iterator[str]:
+    if isinstance(stated, dict) and isinstance(found, dict) and stated.keys() == found.keys():
+        for key in stated:
+            yield from _differences(stated[key], found[key], f"{place}.{key}")
+    elif isinstance(stated, list) and isinstance(found, list) and len(stated) == len(found):
+        for index, pair in enumerate(zip(stated, found, strict=True)):
+            yield from _differences(*pair, f"{place}[{index}]")
+    elif isinstance(stated, float) and isinstance(found, float):
+        floor = 1e-4 if place.endswith("mu_regret") else 1e-12 if "allowed_roc" in place else 0
+        if not math.isclose(stated, found, rel_tol=_TOLERANCE, abs_tol=floor):
+            yield f"{place.lstrip('.')} is {stated:.6g}, but the ledger gives {found:.6g}."
+    elif stated != found:
+        yield f"{place.lstrip('.')} is {str(stated)[:60]}, but the ledger gives {str(found)[:60]}."
+
+
+def _ledger_problems(run: RunReport) -> Iterator[str]:
+    """The ledger must pay for all that the plan ran."""
+    planned = Ledger.forecast(run.plan)
+    if run.plan.dropout_rate:  # rounds with too many dropouts were not released
+        for expected, account in zip(planned.accounts, run.ledger.accounts, strict=False):
+            expected.spent = replace(
+                expected.spent, rounds=min(account.spent.rounds, expected.allowance)
+            )
+    if replace(planned, rounds_done=run.plan.rounds) != run.ledger:
+        yield "the ledger does not record what the plan ran."
+    if (
+        run.plan.epsilon
+        and run.analysis
+        and run.analysis.epsilon > run.plan.epsilon * (1 + _TOLERANCE)
+    ):
+        yield f"the budget of {run.plan.epsilon:g} was exceeded."
+
+
+def _finding_problems(run: RunReport, audit: Audit) -> Iterator[str]:
+    claims = {(each.client, each.observer): each for each in run.ledger.guarantees()}
+    for finding in audit.findings:
+        if finding.client is None:
+            expected = max(
+                each.epsilon for each in claims.values() if each.observer == finding.observer
+            )
+        else:
+            claim = claims.get((finding.client, finding.observer))
+            expected = claim.training_epsilon if claim else math.nan
+        if finding.claimed_epsilon is not None and not math.isclose(
+            finding.claimed_epsilon, expected, rel_tol=_TOLERANCE
+        ):
+            yield f"the finding {finding.attack!r} cites an epsilon of {finding.claimed_epsilon:.6g}, not {expected:.6g}."
+    if bool(audit.problems) != (audit.verdict == "violation") or (run.analysis is None) != (
+        audit.verdict == "no-claim"
+    ):
+        yield f"the verdict {audit.verdict!r} does not follow from the findings."
+
+
+def _accountant_problems(run: RunReport, used: set[str]) -> Iterator[str]:
+    """No stated ε may lie below what either accountant proves, nor the two contradict each other."""
+    ledger, stated = (
+        run.ledger,
+        {(each.client, each.observer): each.epsilon for each in run.guarantees},
+    )
+    bounds = {}
+    for account in (ledger.accounts[index] for index in ledger.by_exposure()):
+        if account.spent not in bounds:
+            events, is_worst = account.spent.events, len(bounds) < _SECOND_OPINIONS
+            second = (
+                second_opinion(events, ledger.delta, quick=False)
+                if is_worst
+                else spend([events], ledger.delta, "rdp")
+            )
+            bounds[account.spent] = spend([events], ledger.delta), second
+        first, second = bounds[account.spent]
+        used |= {first.method, second.method}
+        least = max(first.at_least, second.at_least)
+        if least > min(first.epsilon, second.epsilon):
+            yield f"{first.method} and {second.method} disagree on {account.client!r}."
+        if (
+            min(
+                stated.get((account.client, observer), 0)
+                for observer in ("server", "client", "public")
+            )
+            < least
+        ):
+            yield f"no epsilon below {least:.6g} is valid for {account.client!r}."
+
+
+def _read(path: Path) -> Report:
+    try:
+        values = json.loads(path.read_bytes())
+        if values["format"] != REPORT_FORMAT:
+            raise Refusal(
+                f"it has format {values['format']}, and this release reads {REPORT_FORMAT}"
+            )
+        report = serial.parse(Report, values)
+        if not report.runs or not all(run.ledger.accounts for run in report.runs):
+            raise Refusal("it holds no ledger")
+        if not all(
+            each.runs and 0 <= min(each.runs) <= max(each.runs) < len(report.runs)
+            for each in report.combined
+        ):
+            raise Refusal("it combines runs that it does not hold")
+    except (OSError, ValueError, KeyError, TypeError) as problem:
+        raise Refusal(f"{path} is not a JSON report of fldp-audit: {problem}.") from problem
+    return report
+
+
+def recheck(path: str | Path) -> Recheck:
+    """Whether every ε in a JSON report follows from its ledgers. It needs no data.
+
+    It cannot show that the ledger is a true record of training; the audit tests that.
+    """
+    report, used, problems = _read(Path(path)), set[str](), []
+    runs = [
+        replace(run, guarantees=run.ledger.guarantees(), analysis=analyse(run.ledger))
+        for run in report.runs
+    ]
+    for number, (stated, run) in enumerate(zip(report.runs, runs, strict=True), start=1):
+        found = [
+            *_ledger_problems(run),
+            *_accountant_problems(stated, used),
+            *(_finding_problems(run, run.audit) if run.audit else ()),
+        ]
+        problems += [f"In run {number}, {problem}" for problem in found]
+    rebuilt = assemble(
+        runs, [(each.runs, each.same_split) for each in report.combined], report.written
+    )
+    problems += _differences(serial.plain(report), serial.plain(rebuilt), "")
+    return Recheck(not problems, sorted(used), problems[:_MOST_PROBLEMS])

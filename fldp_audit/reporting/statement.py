@@ -1,0 +1,184 @@
+"""The guarantee in full, with what NIST SP 800-226 and the OpenDP deployments registry ask for."""
+
+import shlex
+from collections.abc import Iterator
+
+from fldp_audit.federation.plan import Plan
+from fldp_audit.reporting.analysis import Analysis
+from fldp_audit.reporting.blocks import Block, Facts, Heading, Paragraph
+from fldp_audit.reporting.report import RunReport
+from fldp_audit.rounding import percent, rounded_down, rounded_up
+from fldp_audit.study import flag
+
+_DISCLOSURES = {
+    "organisation": "Data curator",
+    "contact": "Contact",
+    "sector": "Sector",
+    "region": "Region",
+    "purpose": "Intended use",
+    "data_source": "Data collection",
+    "recipients": "Who receives the model",
+    "justification": "Why these parameters",
+    "tuning": "Tuning on this data",
+    "earlier_releases": "Earlier releases",
+    "security": "Security and access control",
+}
+_MOST_COLUMNS = 40
+
+
+def _unit(plan: Plan) -> str:
+    if plan.unit == "person":
+        return f"One person, with all their rows at up to {plan.sites_per_person} site(s)."
+    return "One row of the data." if plan.unit == "record" else "One site, with all its data."
+
+
+def _trust(plan: Plan) -> str:
+    return {
+        "local": "Local. Each site adds its own noise and trusts nobody. The server sees each noisy update.",
+        "distributed": (
+            "Distributed. Each site adds a share of the noise, and the server sees only the sum. Secure aggregation was simulated "
+            f"as an ideal sum. The guarantee holds if at most {plan.colluders} site(s) collude and at most {plan.dropouts} drop out; "
+            "a round with more dropouts is not released."
+        ),
+        "central": "Central. A trusted server sees the sites' updates without noise, and adds noise to their sum.",
+    }[plan.trust] + " Observers are curious, but follow the protocol."
+
+
+def _sampling(plan: Plan) -> str:
+    inside = (
+        ""
+        if plan.unit == "client"
+        else f"Each {plan.unit} joins each batch independently (Poisson sampling). "
+    )
+    if plan.client_sample_rate < 1:
+        return f"{inside}Each site joins each round in secret, with chance {plan.client_sample_rate:.4g}."
+    if plan.schedule:
+        return f"{inside}{plan.clients_per_round:,} sites take part in each round. The schedule is public, and no privacy is credited to it."
+    return f"{inside}Every site takes part in every round."
+
+
+def _preprocessing(run: RunReport) -> str:
+    estimated = sum(code.estimated for code in run.training.codes)
+    if not run.plan.preprocessing:
+        return "Nothing was learned from the private rows before training."
+    worst = run.ledger.guarantee(run.ledger.accounts[run.ledger.by_exposure()[0]], "public")
+    return (
+        f"Ranges or categories of {estimated} column(s) were estimated from {run.plan.preprocessing.steps} noisy histogram(s) each, "
+        f"with σ = {run.plan.preprocessing.noise_multiplier:.4g}. The ε above includes this; training alone has ε = {rounded_up(worst.training_epsilon)}."
+    )
+
+
+def _guarantee(run: RunReport, analysis: Analysis) -> list[tuple[str, str]]:
+    plan, second = run.plan, analysis.independent
+    clipped = "site's whole update" if plan.unit == "client" else f"{plan.unit}'s gradient"
+    composition = (
+        "All rounds are composed together"
+        if plan.budget == "whole-run"
+        else "The rounds' budgets are added up"
+    )
+    return [
+        (
+            "Kind of guarantee",
+            "Approximate differential privacy, for all that an untrusted observer sees during and after training.",
+        ),
+        (
+            "Privacy loss",
+            f"ε = {rounded_up(analysis.epsilon, 4)} at δ = {plan.delta:.4g}, for the worst-off site, {analysis.worst_client}.",
+        ),
+        (
+            "As Gaussian DP",
+            f"μ = {rounded_up(analysis.mu)} up to a slack of 1e-10, which overstates error rates by at most {analysis.mu_regret:.1g}. "
+            f"No attack's true positive rate exceeds its false positive rate by more than {percent(analysis.advantage, up=True)}.",
+        ),
+        ("Unit of privacy", _unit(plan)),
+        (
+            "Adjacency",
+            "Zero-out: one unit's data is replaced by nothing, its place staying. Swapping it for other data counts as two such changes.",
+        ),
+        ("Trust model", _trust(plan)),
+        ("Sampling", _sampling(plan)),
+        (
+            "Mechanism",
+            f"Each {clipped} is clipped to norm {plan.clip_norm:g}, and Gaussian noise is added to the sum, over {plan.rounds:,} rounds.",
+        ),
+        (
+            "Randomness",
+            "Noise and sampling come from AES-256 under keys from the operating system, which are never stored. Arithmetic is in floating point.",
+        ),
+        (
+            "Accountant",
+            f"{plan.accountant}. {composition}. The least valid ε lies between {rounded_down(analysis.tight.at_least, 5)} and {rounded_up(analysis.tight.epsilon, 5)}.",
+        ),
+        (
+            "Independent check",
+            f"{second.method} puts it between {rounded_down(second.at_least, 4)} and {rounded_up(second.epsilon, 4)}.",
+        ),
+        ("Preprocessing", _preprocessing(run)),
+        (
+            "Query model",
+            "One model from one fixed data set. Using the model afterwards, however often, costs no more privacy.",
+        ),
+        (
+            "Side channels",
+            "Running time, memory use and error messages are not protected. All sites were simulated by one operator, who holds all the data.",
+        ),
+        (
+            "Bias",
+            "Clipping and noise usually cost small groups and rare classes the most accuracy. This report does not measure that.",
+        ),
+    ]
+
+
+def _command(run: RunReport) -> str:
+    words = ["fldp-audit", "run", "--data", run.description.data, "--model", run.description.model]
+    for name, value in run.description.options.items():
+        for each in value if isinstance(value, list) else [value]:
+            words += [flag(name)] if each is True else [flag(name), str(each)]
+    return shlex.join([*words, "--out", "DIR"])
+
+
+def _method(run: RunReport) -> list[tuple[str, str]]:
+    about, plan, names = run.description, run.plan, [code.name for code in run.training.codes]
+    more = f", and {len(names) - _MOST_COLUMNS:,} more" if len(names) > _MOST_COLUMNS else ""
+    inputs = (
+        f"the columns {', '.join(names[:_MOST_COLUMNS])}{more}"
+        if names
+        else f"arrays of shape {run.training.input_shape}"
+    )
+    return [
+        (
+            "Data",
+            f"{about.data}, at {len(plan.clients):,} site(s). The model predicts {about.label} ({len(about.classes)} classes) from {inputs}.",
+        ),
+        (
+            "Released",
+            f"The model {about.model}, with {run.training.parameters:,} trained parameters, and how its inputs are encoded.",
+        ),
+        (
+            "Training",
+            f"FedAvg; learning rate {plan.learning_rate:g}, momentum {plan.momentum:g}, server learning rate {plan.server_learning_rate:g}.",
+        ),
+        ("Run", f"{about.run_id}, started {about.started}."),
+        ("Versions", ", ".join(f"{name} {version}" for name, version in about.versions.items())),
+        ("To repeat it", _command(run)),
+        (
+            "To check it",
+            "Write this report with --format json, and run fldp-audit recheck on that file. A repeat draws new noise and spends privacy again.",
+        ),
+    ]
+
+
+def statement(run: RunReport) -> Iterator[Block]:
+    yield Heading("The guarantee in full" if run.analysis else "The run in full", new_page=True)
+    yield Facts((_guarantee(run, run.analysis) if run.analysis else []) + _method(run))
+    yield Heading("Stated by the data curator")
+    given = {
+        label: getattr(run.description.disclosure, name) for name, label in _DISCLOSURES.items()
+    }
+    if pairs := [(label, text) for label, text in given.items() if text]:
+        yield Facts(pairs)
+    if missing := [label.lower() for label, text in given.items() if not text]:
+        yield Paragraph(
+            f"Not stated: {'; '.join(missing)}. They go under [disclosure] in the study file.",
+            small=True,
+        )
