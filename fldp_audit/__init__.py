@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from fldp_audit.api import Run, audit, check, load_model, run, train
     from fldp_audit.reporting import recheck, write_report
     from fldp_audit.study import Study
+    from fldp_audit.surveys import survey
     from fldp_audit.sweeping import sweep
     from fldp_audit.verification import assert_private, verify
 
@@ -25,6 +26,7 @@ _HOMES = {
     "recheck": "reporting",
     "write_report": "reporting",
     "Study": "study",
+    "survey": "surveys",
     "sweep": "sweeping",
 }
 
@@ -39,6 +41,7 @@ __all__ = [
     "load_model",
     "recheck",
     "run",
+    "survey",
     "sweep",
     "train",
     "verify",

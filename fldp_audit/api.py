@@ -13,13 +13,13 @@ from fldp_audit.errors import Refusal
 from fldp_audit.federation.ledger import Guarantee, Ledger
 from fldp_audit.federation.plan import Plan
 from fldp_audit.federation.setup import Setup, Workbench
-from fldp_audit.federation.training import reopen, train_into
 from fldp_audit.models import BUILT_IN, Factory, build_model, get_factory
 from fldp_audit.progress import Progress, quiet
 from fldp_audit.reporting import write_report
 from fldp_audit.store.contents import Manifest, Outcome, model_name
 from fldp_audit.store.folder import MODEL_FILE, RunFolder
 from fldp_audit.study import Study, flag
+from fldp_audit.training import reopen, train_into
 
 
 @dataclass(frozen=True)

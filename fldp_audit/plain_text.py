@@ -1,4 +1,4 @@
-"""Users' text, made safe to show."""
+"""Text for people: users' own made safe to show, and counts with their nouns."""
 
 import unicodedata
 
@@ -19,3 +19,11 @@ def visible(text: str) -> str:
     return "".join(
         escaped(each) if unicodedata.category(each) in _HIDDEN else each for each in text
     )
+
+
+def counted(count: int, noun: str) -> str:
+    """
+    >>> counted(1, "site"), counted(1200, "site")
+    ('1 site', '1,200 sites')
+    """
+    return f"{count:,} {noun}" + "s" * (count != 1)

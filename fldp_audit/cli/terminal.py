@@ -1,5 +1,6 @@
 """Tables and progress in the terminal. No text is ever read as markup or as a control code."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -12,6 +13,7 @@ from rich.text import Text
 from fldp_audit.plain_text import visible
 from fldp_audit.progress import Progress
 
+_LONGEST_WORD = 24
 VERDICT_STYLES = {
     "violation": "bold red",
     "no-violation-found": "bold green",
@@ -20,8 +22,13 @@ VERDICT_STYLES = {
 }
 
 
+def _console() -> Console:
+    """Output that goes to a file or a pipe is not squeezed into 80 columns."""
+    return Console(width=None if sys.stdout.isatty() else 160)
+
+
 def say(text: str, style: str = "") -> None:
-    Console().print(Text(visible(text), style))
+    _console().print(Text(visible(text), style))
 
 
 def show_table(
@@ -32,17 +39,28 @@ def show_table(
     title: str | None = None,
 ) -> None:
     """Columns are aligned right, but for those numbered in `left`."""
-    table = Table(
-        box=box.SIMPLE_HEAD,
-        title=title and Text(visible(title), "bold"),
-        title_justify="left",
-        pad_edge=False,
-    )
+    cells = [[visible(cell) for cell in row] for row in rows]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for place, name in enumerate(header):
-        table.add_column(Text(name), justify="left" if place in left else "right", overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(visible(cell), VERDICT_STYLES.get(cell, "")) for cell in row))
-    Console().print(table)
+        one_word = all(" " not in row[place] and len(row[place]) <= _LONGEST_WORD for row in cells)
+        # A header may wrap, but a number or a name should not.
+        least = max(
+            len(word) for text in (name, *(row[place] for row in cells)) for word in text.split(" ")
+        )
+        table.add_column(
+            Text(name),
+            justify="left" if place in left else "right",
+            overflow="fold",
+            width=least if one_word and len(header) > 4 else None,
+        )
+    for row in cells:
+        table.add_row(*(Text(cell, VERDICT_STYLES.get(cell, "")) for cell in row))
+    console = _console()
+    console.print()
+    if title:
+        say(title, "bold")
+    console.print(table)
+    console.print()
 
 
 @contextmanager

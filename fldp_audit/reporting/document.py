@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from fldp_audit.plain_text import counted
 from fldp_audit.reporting import figures
 from fldp_audit.reporting.blocks import Banner, Block, Figures, Heading, Paragraph, SignOff, Table
 from fldp_audit.reporting.evidence import evidence
@@ -113,7 +114,7 @@ def document(report: Report) -> Iterator[Block]:
     yield Heading(title_of(report), level=1)
     first = report.runs[0]
     subject = (
-        f"{first.description.model} on {first.description.data}, {len(first.plan.clients):,} site(s)"
+        f"{first.description.model} on {first.description.data}, {counted(len(first.plan.clients), 'site')}"
         if len(report.runs) == 1
         else f"{len(report.runs)} runs"
     )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 from fldp_audit import plotting
 from fldp_audit.auditing.findings import Finding, Roc
@@ -17,10 +17,14 @@ _GAP_PARTS = "Measured", "Limits of the sample", "Unseen by this observer", "Acc
 _HATCHES = "", "///", "...", "xx"
 
 
+def _as_percent(share: float, _: object) -> str:
+    return f"{100 * share:.4g}%"
+
+
 def _figure(draw: Callable[[Axes], object], caption: str) -> Figure:
     # Fixed margins: fitting them costs a second drawing of each figure.
     with plotting.new_figure(4.2, 3.0, fit=False) as figure:
-        figure.subplots_adjust(0.16, 0.15, 0.97, 0.96)
+        figure.subplots_adjust(0.19, 0.15, 0.97, 0.96)
         draw(figure.subplots())
         return Figure(plotting.image_of(figure), caption)
 
@@ -40,11 +44,13 @@ def learning(run: RunReport) -> list[Figure]:
 
     def accuracy(axes: Axes) -> None:
         curve(axes, [score.accuracy for score in history], "Held-out accuracy")
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(_as_percent)
         if baselines and run.analysis:
             axes.axhline(
                 baselines.without_privacy, label="Without privacy, at the end", **plotting.series(1)
             )
+            low, high = axes.get_ylim()
+            axes.set_ylim(bottom=low - (high - low) / 4)
             axes.legend(loc="lower right")
 
     return [
@@ -188,6 +194,6 @@ def against_epsilon(
             ticks, ["no DP" if tick > 2 * max(finite) else f"{tick:g}" for tick in ticks]
         )
         axes.set(xlabel="ε", ylabel=label)
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(_as_percent)
 
     return _figure(draw, caption)

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from fldp_audit.federation.plan import Plan
+from fldp_audit.plain_text import counted
 from fldp_audit.reporting.analysis import Analysis
 from fldp_audit.reporting.blocks import Block, Facts, Heading, Paragraph
 from fldp_audit.reporting.report import RunReport
@@ -28,7 +29,7 @@ _MOST_COLUMNS = 40
 
 def _unit(plan: Plan) -> str:
     if plan.unit == "person":
-        return f"One person, with all their rows at up to {plan.sites_per_person} site(s)."
+        return f"One person, with all their rows at up to {counted(plan.sites_per_person, 'site')}."
     return "One row of the data." if plan.unit == "record" else "One site, with all its data."
 
 
@@ -37,7 +38,7 @@ def _trust(plan: Plan) -> str:
         "local": "Local. Each site adds its own noise and trusts nobody. The server sees each noisy update.",
         "distributed": (
             "Distributed. Each site adds a share of the noise, and the server sees only the sum. Secure aggregation was simulated "
-            f"as an ideal sum. The guarantee holds if at most {plan.colluders} site(s) collude and at most {plan.dropouts} drop out; "
+            f"as an ideal sum. The guarantee holds with at most {counted(plan.colluders, 'curious site')} in collusion and {counted(plan.dropouts, 'dropout')}; "
             "a round with more dropouts is not released."
         ),
         "central": "Central. A trusted server sees the sites' updates without noise, and adds noise to their sum.",
@@ -63,7 +64,7 @@ def _preprocessing(run: RunReport) -> str:
         return "Nothing was learned from the private rows before training."
     worst = run.ledger.guarantee(run.ledger.accounts[run.ledger.by_exposure()[0]], "public")
     return (
-        f"Ranges or categories of {estimated} column(s) were estimated from {run.plan.preprocessing.steps} noisy histogram(s) each, "
+        f"Ranges or categories of {counted(estimated, 'column')} were estimated from {counted(run.plan.preprocessing.steps, 'noisy histogram')} each, "
         f"with σ = {run.plan.preprocessing.noise_multiplier:.4g}. The ε above includes this; training alone has ε = {rounded_up(worst.training_epsilon)}."
     )
 
@@ -148,7 +149,7 @@ def _method(run: RunReport) -> list[tuple[str, str]]:
     return [
         (
             "Data",
-            f"{about.data}, at {len(plan.clients):,} site(s). The model predicts {about.label} ({len(about.classes)} classes) from {inputs}.",
+            f"{about.data}, at {counted(len(plan.clients), 'site')}. The model predicts {about.label} ({len(about.classes)} classes) from {inputs}.",
         ),
         (
             "Released",

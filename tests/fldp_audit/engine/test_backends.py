@@ -1,0 +1,260 @@
+"""Every backend's clipped sum, against Opacus and against plain autograd on each record."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from fldp_audit import Refusal
+from fldp_audit.engine import Trainer
+from fldp_audit.engine.backend import cross_entropy_gradient
+from fldp_audit.engine.layerwise import ContiguousLayerwise, Layerwise
+from fldp_audit.engine.layout import Layout
+from fldp_audit.engine.reference import OpacusReference
+from fldp_audit.engine.sampling import Batch
+from fldp_audit.engine.stacked import Stacked
+from fldp_audit.engine.vetting import clipped_sum
+from fldp_audit.engine.whole_model import RecordByRecord, Vectorised
+from fldp_audit.experiments.benchmarks.workloads import WORKLOADS
+from fldp_audit.models import BUILT_IN
+
+CLASSES = 3
+DEVICES = [
+    "cpu",
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
+]
+
+
+class Wired(nn.Module):
+    """A model from its parts and a function that wires them."""
+
+    def __init__(self, wiring, **parts):
+        super().__init__()
+        self.wiring = wiring
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, x):
+        return self.wiring(self, x)
+
+
+def sum_by(kind, model, features, clip_norm=0.05):
+    backend = kind(model, cross_entropy_gradient)
+    for layer in backend.model.modules():
+        layer.training = "Dropout" not in type(layer).__name__
+    labels = torch.arange(len(features), device=features.device) % CLASSES
+    batch = Batch(
+        features[None],
+        labels[None],
+        torch.linspace(1, 0.5, len(features), device=features.device).round(decimals=1)[None],
+    )
+    return clipped_sum(backend, Layout(model).weights_of(model)[None], batch, clip_norm)[0]
+
+
+def assert_agree(model, features, *references, expected=None):
+    backend = Trainer(model, tuple(features.shape[1:]), CLASSES).backend
+    assert expected in (None, backend)
+    for clip_norm in (0.05, 1e3):
+        ours = sum_by(backend, model, features, clip_norm)
+        for reference in references:
+            theirs = sum_by(reference, model, features, clip_norm)
+            assert (ours - theirs).norm() <= 5e-4 * theirs.norm()
+
+
+@pytest.fixture(autouse=True)
+def seeded_weights():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_the_benchmarks_models_agree_with_opacus_on_a_fast_backend(name, device):
+    workload = WORKLOADS[name]
+    model, features = (
+        workload.factory(workload.shape, CLASSES).to(device),
+        workload.draw((35, *workload.shape)).to(device),
+    )
+    assert_agree(model, features, OpacusReference, expected=Stacked if name == "mlp" else Layerwise)
+
+
+@st.composite
+def architectures(draw):
+    dimensions = draw(st.sampled_from([0, 1, 2]))
+    shape = (draw(st.sampled_from([1, 2, 4])), *[draw(st.integers(9, 12))] * dimensions)
+    layers, channels = [], shape[0]
+    for _ in range(draw(st.integers(1, 2)) if dimensions else 0):
+        out, convolution = draw(st.sampled_from([2, 4, 24])), (nn.Conv1d, nn.Conv2d)[dimensions - 1]
+        choices = {
+            "kernel_size": [1, 2, 3],
+            "stride": [1, 2],
+            "padding": [1, 2],
+            "dilation": [1, 2],
+            "bias": [True, False],
+            "groups": [1, math.gcd(channels, out)],
+        }
+        layers.append(
+            convolution(
+                channels,
+                out,
+                **{name: draw(st.sampled_from(values)) for name, values in choices.items()},
+            )
+        )
+        layers.append(
+            draw(st.sampled_from([nn.GroupNorm(1, out), nn.PReLU(), nn.Tanh(), nn.ReLU()]))
+        )
+        channels = out
+    width = nn.Sequential(*layers)(torch.zeros(1, *shape)).shape[-1]
+    layers += [
+        nn.Linear(width, 5),
+        draw(st.sampled_from([nn.LayerNorm(5), nn.RMSNorm(5), nn.Sigmoid(), nn.GELU()])),
+        nn.Flatten(),
+    ]
+    return nn.Sequential(
+        *layers, nn.Linear(nn.Sequential(*layers)(torch.zeros(1, *shape)).numel(), CLASSES)
+    ), shape
+
+
+@settings(max_examples=30)
+@given(architectures())
+def test_generated_architectures_agree_with_opacus_and_autograd(architecture):
+    model, shape = architecture
+    assert Trainer(model, shape, CLASSES).backend in (Stacked, Layerwise)
+    assert_agree(model, torch.randn(7, *shape), OpacusReference, RecordByRecord)
+
+
+def tied():
+    model = Wired(
+        lambda m, x: m.head(m.out(m.table(x.abs().long() % 4)).mean(1)),
+        table=nn.Embedding(4, 6, padding_idx=0),
+        out=nn.Linear(6, 4),
+        head=nn.Linear(4, CLASSES),
+    )
+    model.out.weight = model.table.weight
+    return model
+
+
+def frozen():
+    model = nn.Sequential(
+        nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6), nn.ReLU(inplace=True), nn.Linear(6, CLASSES)
+    )
+    model[0].requires_grad_(False)
+    model[2].weight.requires_grad_(False)
+    return model
+
+
+def with_layers(wiring, **more):
+    return lambda: Wired(wiring, inner=nn.Linear(6, 6), head=nn.Linear(6, CLASSES), **more)
+
+
+AWKWARD = {
+    "tied weights": (tied, Layerwise),
+    "frozen layers": (frozen, Layerwise),
+    "a layer called twice": (
+        with_layers(lambda m, x: m.head(m.inner(m.inner(x).tanh()))),
+        Layerwise,
+    ),
+    "an unused layer": (with_layers(lambda m, x: m.head(x)), Layerwise),
+    "a constant buffer": (
+        with_layers(lambda m, x: m.head(m.inner(x) + m.offset), offset=nn.Buffer(torch.ones(6))),
+        Layerwise,
+    ),
+    "in place on a sequence": (
+        with_layers(lambda m, x: m.head(m.inner(x[:, None].expand(-1, 2, -1)).relu_().sum(1))),
+        Layerwise,
+    ),
+    "a view of a convolution": (
+        with_layers(
+            lambda m, x: m.head(m.conv(x.view(-1, 2, 3, 1)).view(-1, 6)), conv=nn.Conv2d(2, 2, 1)
+        ),
+        ContiguousLayerwise,
+    ),
+    "a weight used outside its layer": (
+        with_layers(lambda m, x: m.head(m.inner(x) @ m.inner.weight)),
+        Vectorised,
+    ),
+    "time first": (
+        with_layers(lambda m, x: m.head(m.inner(x.expand(5, -1, -1)).mean(0))),
+        Vectorised,
+    ),
+    "a bare parameter": (
+        with_layers(lambda m, x: m.head(x * m.gain), gain=nn.Parameter(torch.ones(6))),
+        Vectorised,
+    ),
+    "attention": (
+        with_layers(
+            lambda m, x: m.head(m.block(x[:, None])[:, 0]),
+            block=nn.TransformerEncoderLayer(6, 2, 8, 0.0, batch_first=True),
+        ),
+        Vectorised,
+    ),
+    "a branch on the batch": (
+        with_layers(lambda m, x: m.head(x / 2 if x.max() > 1e9 else x)),
+        RecordByRecord,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_awkward_models_get_exact_norms(name):
+    factory, backend = AWKWARD[name]
+    assert_agree(factory(), 3 * torch.randn(5, 6), RecordByRecord, expected=backend)
+
+
+@pytest.mark.parametrize("kind", [Stacked, Layerwise, Vectorised, RecordByRecord, OpacusReference])
+@pytest.mark.parametrize("value", [math.nan, math.inf, 3e38, 1e18])
+def test_one_wild_record_has_bounded_influence(kind, value):
+    model, features = BUILT_IN["mlp"]((6,), CLASSES), torch.randn(5, 6)
+    wild = features.clone()
+    wild[2, 1] = value
+    assert (
+        sum_by(kind, model, wild, 0.05) - sum_by(kind, model, features, 0.05)
+    ).norm() <= 2 * 0.05
+
+
+def remembering(model, x):
+    model.seen.add_(x.mean(0).detach())
+    return model.head(x)
+
+
+def remembering_in_python(model, x):
+    model.calls = getattr(model, "calls", 0) + 1
+    return model.head(x * model.calls)
+
+
+REFUSED = {
+    "BatchNorm1d": lambda: nn.Sequential(
+        nn.BatchNorm1d(6, affine=False).eval(), nn.Linear(6, CLASSES)
+    ),
+    "InstanceNorm1d": lambda: nn.Sequential(
+        nn.InstanceNorm1d(6, track_running_stats=True), nn.Linear(6, CLASSES)
+    ),
+    "max_norm": with_layers(
+        lambda m, x: m.head(m.table(x.long()).mean(1)), table=nn.Embedding(9, 6, max_norm=1)
+    ),
+    "mixes the records": with_layers(lambda m, x: m.head(x - x.mean(0))),
+    "mixes the records of": with_layers(lambda m, x: m.head(x / x.abs().max().clamp(min=1e9))),
+    r"keeps state .*'seen'": with_layers(remembering, seen=nn.Buffer(torch.zeros(6))),
+    "keeps state": with_layers(remembering_in_python),
+    "logits of shape": lambda: nn.Linear(6, 1),
+    "fails on input": lambda: nn.Linear(5, CLASSES),
+    "no trainable": lambda: nn.Linear(6, CLASSES).requires_grad_(False),
+    "float32": lambda: nn.Linear(6, CLASSES).double(),
+}
+
+
+@pytest.mark.parametrize("cause", REFUSED)
+def test_models_that_cannot_be_protected_are_refused_by_name(cause):
+    with pytest.raises(Refusal, match=cause):
+        Trainer(REFUSED[cause](), (6,), CLASSES)
+
+
+def test_opacus_is_refused_where_its_norms_would_be_wrong():
+    with pytest.raises(Refusal, match="default engine"):
+        Trainer(AWKWARD["a weight used outside its layer"][0](), (6,), CLASSES, engine="opacus")
+
+
+def test_the_papers_network_has_its_size():
+    assert Layout(BUILT_IN["cnn"]((1, 28, 28), 10)).size == 1_199_882

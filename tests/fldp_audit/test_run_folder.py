@@ -1,0 +1,198 @@
+"""Training into a folder, under crashes, full disks and races."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import stat
+import subprocess
+import sys
+import time
+from itertools import count
+from pathlib import Path
+
+import pytest
+import torch
+
+import fldp_audit
+from fldp_audit import Refusal, training
+from fldp_audit.federation.ledger import Ledger
+from fldp_audit.store import atomic
+from fldp_audit.store.folder import RunFolder
+
+QUICK = {"epsilon": 3, "rounds": 3}
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture
+def finished(tmp_path, clinic_options):
+    return fldp_audit.run(
+        out=tmp_path / "run", audit_seconds=0.2, attack="loss", **clinic_options, **QUICK
+    )
+
+
+def test_the_shared_part_has_the_model_and_nothing_private(tmp_path, finished):
+    assert stat.S_IMODE((finished.folder / "private").stat().st_mode) == 0o700
+    assert {path.suffix for path in finished.folder.rglob("*.*")} == {
+        ".json",
+        ".safetensors",
+        ".html",
+        ".csv",
+    }
+    origin = json.loads((finished.folder / "private/study.json").read_text())
+    shutil.rmtree(finished.folder / "private")
+    everything = b"".join(path.read_bytes() for path in finished.folder.rglob("*.*"))
+    for secret in str(tmp_path), origin["data_fingerprint"], "P0001", "Stroke":
+        assert secret.encode() not in everything
+    x = torch.randn(4, finished.model[1].in_features)
+    assert fldp_audit.load_model(finished.folder)(x).equal(finished.model(x))
+    assert fldp_audit.write_report(finished.folder, format="json").exists()
+    with pytest.raises(Refusal, match="data owner"):
+        fldp_audit.audit(finished.folder)
+
+
+def test_nothing_is_overwritten_and_a_refusal_leaves_nothing(tmp_path, finished, clinic_options):
+    for out in finished.folder, tmp_path, tmp_path / "clinic.csv":
+        with pytest.raises(Refusal, match="already"):
+            fldp_audit.train(out=out, **clinic_options, **QUICK)
+    with pytest.raises(Refusal, match="images"):
+        fldp_audit.train(out=tmp_path / "new", model="cnn", **clinic_options, **QUICK)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["clinic.csv", "run"]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [Killed(), OSError(errno.ENOSPC, "No space left on device")],
+    ids=["killed", "disk full"],
+)
+def test_a_fault_at_any_write_is_resumed_and_the_ledger_never_lags(
+    tmp_path, clinic_options, monkeypatch, fault
+):
+    monkeypatch.setattr(training, "_SECONDS_BETWEEN_COMMITS", -1)
+    real_sync = os.fsync
+    for fatal in count(0, 1 if isinstance(fault, Killed) else 3):
+        out, syncs, shown = tmp_path / f"run{fatal}", count(), []
+
+        def sync(descriptor, syncs=syncs, fatal=fatal):
+            if next(syncs) == fatal:
+                raise fault
+
+        monkeypatch.setattr(atomic.os, "fsync", sync)
+        try:
+            fldp_audit.train(
+                out=out,
+                progress=lambda *report, shown=shown: shown.append(report),
+                **clinic_options,
+                **QUICK,
+            )
+            break
+        except type(fault):
+            pass
+        monkeypatch.setattr(atomic.os, "fsync", real_sync)
+        if RunFolder.holds_run(out):
+            paid = RunFolder(out).read(Ledger).rounds_done
+            assert paid >= max((done for _, done, _, note in shown if note), default=0)
+            assert paid == 3 or not (out / "shared/model.safetensors").exists()
+        resumed = fldp_audit.train(out=out, resume=True, **clinic_options, **QUICK)
+        assert all(each.steps == 3 and 2.99 < each.epsilon <= 3 for each in resumed.guarantees)
+        assert not list(out.rglob("*.partial"))
+    assert fatal > 20
+
+
+def test_a_real_kill_and_a_second_process(tmp_path, cli):
+    out = tmp_path / "run"
+    options = [
+        "train",
+        "--data",
+        "digits",
+        "--epsilon",
+        "3",
+        "--rounds",
+        "4000",
+        "--clients",
+        "2",
+        "--out",
+        str(out),
+    ]
+    process = subprocess.Popen(
+        [sys.executable, "-m", "fldp_audit", *options], stderr=subprocess.DEVNULL
+    )
+    try:
+        while process.poll() is None and not list(out.glob("private/checkpoint*")):
+            time.sleep(0.01)
+        process.send_signal(signal.SIGSTOP)
+        if process.poll() is None and not (out / "shared/training.json").exists():
+            assert "Another process" in cli(*options, "--resume", status=2).stderr
+    finally:
+        process.kill()
+        process.wait()
+    values = cli("train", "--out", out, "--resume", "--json").values
+    assert {each["steps"] for each in values["guarantees"]} == {4000}
+    assert values["accuracy"] > 0.8
+
+
+def test_a_truncated_file_gives_a_clear_error_or_does_not_matter(tmp_path, finished):
+    files = [path.relative_to(finished.folder) for path in finished.folder.glob("*/**/*.*")]
+    needed = set()
+    for index, name in enumerate(files):
+        copy = shutil.copytree(finished.folder, tmp_path / f"copy{index}")
+        os.truncate(copy / name, (copy / name).stat().st_size // 2)
+        try:
+            fldp_audit.load_model(copy)
+            fldp_audit.audit(copy, attack="loss", audit_seconds=0.1)
+        except Refusal as refusal:
+            assert f"{name} is damaged" in str(refusal)  # noqa: PT017
+            needed.add(name)
+    assert set(files) - needed == {Path("private/most-exposed.csv")}
+
+
+def test_changed_data_model_or_settings_are_noticed(tmp_path, clinic_options, finished):
+    with pytest.raises(Refusal, match="--epsilon was 3"):
+        fldp_audit.train(out=finished.folder, resume=True, epsilon=8)
+    path = Path(clinic_options["data"])
+    moved = shutil.copy(path, tmp_path / "moved.csv")
+    path.write_text(path.read_text().replace("Lung", "Heart", 1))
+    for again in (
+        lambda: fldp_audit.audit(finished.folder),
+        lambda: fldp_audit.train(out=finished.folder, resume=True),
+    ):
+        with pytest.raises(Refusal, match="data has changed"):
+            again()
+    assert fldp_audit.audit(finished.folder, data=moved, attack="loss").earlier_verdicts == [
+        "inconclusive"
+    ]
+    assert (finished.folder / "shared/audit-1.json").exists()
+
+    model = tmp_path / "model.py"
+    model.write_text(
+        "from torch import nn\ndef make(shape, classes):\n    return nn.Linear(shape[0], classes)\n"
+    )
+    fldp_audit.train(out=tmp_path / "own", model=f"{model}:make", **clinic_options, **QUICK)
+    model.write_text("raise SystemExit('a changed file must not run')")
+    with pytest.raises(Refusal, match="model's file has changed"):
+        fldp_audit.audit(tmp_path / "own")
+
+
+def test_a_round_with_too_many_dropouts_is_neither_released_nor_charged(tmp_path):
+    run = fldp_audit.train(
+        out=tmp_path / "run",
+        data="digits",
+        epsilon=3,
+        rounds=20,
+        trust="distributed",
+        dropouts=1,
+        dropout_rate=0.15,
+    )
+    assert 0 < run.guarantees[0].steps < 20
+    assert len(list(run.folder.glob("private/rounds/*"))) == run.guarantees[0].steps
+
+
+def test_a_later_format_is_refused(finished):
+    manifest = finished.folder / "shared/run.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
+    with pytest.raises(Refusal, match="format 99"):
+        RunFolder(finished.folder)
