@@ -17,9 +17,8 @@ def _directions(loss: PrivacyLoss) -> set[PrivacyLoss]:
 
 def _one_way_delta(loss: PrivacyLoss, epsilon: float, side: int) -> float:
     pieces = loss.pieces(np.array([epsilon]))
-    above = pieces.cell == 1
-    gain = pieces.loss[above] - epsilon + side * pieces.loss_error[above]
-    mass = np.exp(pieces.log_mass[above] + side * pieces.mass_error[above])
+    gain = pieces.loss - epsilon + side * pieces.loss_error
+    mass = np.exp(pieces.log_mass + side * pieces.mass_error)
     return float(mass @ -np.expm1(-np.maximum(gain, 0)))
 
 

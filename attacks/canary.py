@@ -88,14 +88,15 @@ class Signal:
     def parts(self, observations: int) -> Parts:
         """The privacy loss of that many observations, rounded so that no attack can beat it."""
         edges = self._exact_log_ratio(self._grid)
-        with np.errstate(divide="ignore", invalid="ignore"):
+        with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
             cells = [normal_cells(self._grid, shift / self.noise)[0] for shift in (0, *self.shifts)]
             log_p = special.logsumexp(np.log(self.chances)[:, None] + cells[1:], axis=0)[1:-1]
             up = np.expm1(edges[:-1] - log_p + cells[0][1:-1]) / np.expm1(edges[:-1] - edges[1:])
-        up = np.clip(np.nan_to_num(up, nan=1.0), 0, 1)
-        mass = np.append(np.exp(log_p) * (1 - up), 0) + np.append(0, np.exp(log_p) * up)
-        kept = mass > 1e-300
-        return [(FiniteLoss(np.log(mass[kept]), np.log(mass[kept]) - edges[kept]), observations)]
+        up = np.clip(np.nan_to_num(up, nan=1.0), 1e-300, 1 - 1e-16)
+        log_mass = np.logaddexp(
+            np.append(log_p + np.log1p(-up), -np.inf), np.append(-np.inf, log_p + np.log(up))
+        )
+        return [(FiniteLoss(log_mass, log_mass - edges), observations)]
 
     def curve(self, observations: int) -> TradeOff:
         return TradeOff.of_losses(self.parts(observations))

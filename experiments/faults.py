@@ -17,6 +17,7 @@ FAULTS = {
     "noise-same-steps": "Noise repeated across steps",
     "noise-same-rounds": "Noise repeated across rounds",
     "noise-same-layers": "Noise repeated across layers",
+    "noise-same-rows": "Noise repeated across the rows of a layer",
     "noise-same-clients": "Noise repeated across clients",
     "clip-missing": "Clipping missing",
     "clip-wide": "Clipping 1.2 times too wide",
@@ -25,6 +26,7 @@ FAULTS = {
     "clip-per-coordinate": "Clipping per coordinate",
     "sampling-often": "Sampling 1.2 times as often as stated",
     "sampling-uneven": "Sampling not uniform",
+    "sampling-balanced": "Sampling balanced by class",
     "sampling-shuffled": "Shuffled batches",
     "steps-extra": "One step more than stated",
     "buffers": "Data leaking through BatchNorm's buffers",
@@ -42,8 +44,8 @@ class ClientUpdate:
     clip_norm: float = 1.0
     learning_rate: float = 0.1
 
-    def _batches(self, records: int) -> list[Tensor]:
-        steps = self.steps + (self.fault == "steps-extra")
+    def _batches(self, labels: Tensor) -> list[Tensor]:
+        records, steps = len(labels), self.steps + (self.fault == "steps-extra")
         if self.fault == "sampling-shuffled":
             size = round(self.sample_rate * records)
             epochs = [torch.randperm(records) for _ in range(steps * size // records + 1)]
@@ -53,6 +55,8 @@ class ClientUpdate:
         )
         if self.fault == "sampling-uneven":
             rates *= torch.linspace(0.5, 1.5, records)
+        if self.fault == "sampling-balanced":
+            rates *= records / len(labels.unique()) / labels.bincount()[labels]
         return [(torch.rand(records) < rates).nonzero()[:, 0] for _ in range(steps)]
 
     def _clip(self, values: Tensor) -> Tensor:
@@ -88,6 +92,13 @@ class ClientUpdate:
                 noise = noise[:1].expand_as(noise)
             case "noise-same-layers":
                 noise = torch.cat([noise[:, :size] for size in sizes], dim=1)
+            case "noise-same-rows":
+                for part, parameter in zip(
+                    noise.split(sizes, dim=1), model.parameters(), strict=True
+                ):
+                    part[:] = part[:, : parameter.shape[-1]].repeat(
+                        1, parameter.numel() // parameter.shape[-1]
+                    )
             case "noise-skips-biases":
                 noise *= torch.cat(
                     [torch.full((p.numel(),), float(p.ndim > 1)) for p in model.parameters()]
@@ -116,7 +127,7 @@ class ClientUpdate:
             value: Tensor = loss_fn(functional_call(model, at, x[None]), y[None])
             return value
 
-        batches = self._batches(len(labels))
+        batches = self._batches(labels)
         for batch, total in zip(
             batches, self._noise(model, sizes, len(batches), expected), strict=True
         ):

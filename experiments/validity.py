@@ -44,7 +44,7 @@ MECHANISMS = {
     ),
     "no-leak": Known([], lambda present, random: random.standard_normal(len(present))),
 }
-ESTIMATORS: dict[str, Callable[[Scores, Scores, float], float]] = {
+ESTIMATORS: dict[str, Callable[..., float]] = {
     "clopper-pearson": estimators.clopper_pearson_bound,
     "steinke": estimators.steinke_bound,
     "mahloujifar": estimators.mahloujifar_bound,
@@ -68,6 +68,8 @@ def measure(estimator: str, mechanism: str, trials: int) -> Result:
     known, bound, random = MECHANISMS[mechanism], ESTIMATORS[estimator], np.random.default_rng(0)
     if (estimator, mechanism) == ("mechanism", "sampled-gaussian"):
         bound = partial(estimators.mechanism_bound, sample_rate=_RATE, steps=_STEPS)
+    elif estimator in ("steinke", "mahloujifar"):
+        bound = partial(bound, seed=random)
     truth, bounds = spend([known.events], DELTA).epsilon, []
     for _ in range(trials):
         present = random.random(_CANARIES) < 0.5

@@ -92,7 +92,9 @@ class Study(_Closed):
         "Data", "How to read 01/02/2024."
     )
     max_records: int | None = _option(
-        "Data", "Train on at most this many rows.", within=(1, 10**10)
+        "Data",
+        "Train on at most this many rows, or with --person-column people.",
+        within=(1, 10**10),
     )
     test_share: float = _option("Data", "The share of rows held out.", 0.2, within=(0.001, 0.9))
     reserve: int = _option(

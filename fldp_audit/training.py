@@ -137,16 +137,12 @@ def _run_rounds(folder: RunFolder, setup: Setup, progress: Progress) -> Workbenc
             note = f"accuracy {state.history[-1].accuracy:.1%}" if state.history else ""
         progress("Training", done, plan.rounds, note)
 
-    trainer = bench.clients.trainer
-    released = {name: value.detach() for name, value in trainer.model.state_dict().items()}
-    views = trainer.layout.views(weights[0])
-    name_of = {id(parameter): name for name, parameter in trainer.model.named_parameters()}
-    for name, parameter in trainer.model.named_parameters(remove_duplicate=False):
-        released[name] = views.get(name_of[id(parameter)], released[name])
+    trainer = setup.trainer(state.codes)  # a new model, which no private row has passed through
+    trainer.layout.load(trainer.model, weights[0])
     outcome = Outcome(
         state.history, len(setup.split.test), state.codes, trainer.input_shape, trainer.layout.size
     )
-    folder.release(released, outcome)
+    folder.release(trainer.model.state_dict(), outcome)
     return bench
 
 

@@ -31,13 +31,19 @@ class Grid:
     ceiling: float  # one step's loss above this is split between it and infinity
 
 
+def _rough_cuts(loss: PrivacyLoss, tail: float) -> Floats:
+    marks = loss.landmarks(0.2, tail, 0.0)
+    # A loss that is nearly constant needs a cut below it, to keep it apart from its far tail.
+    return np.unique(np.append(marks, marks[0] - 1e-6 * abs(marks[0])))
+
+
 class Survey:
     """A rough picture of a composition's loss, from a few hundred atoms for each part."""
 
     def __init__(self, parts: Parts, delta: float) -> None:
         self.counts = np.array([count for _, count in parts], dtype=float)
         self.tail = min(delta, 0.01) * _NEGLIGIBLE / self.counts.sum()
-        cut = [loss.pieces(np.unique(loss.landmarks(0.2, self.tail, 0.0))) for loss, _ in parts]
+        cut = [loss.pieces(_rough_cuts(loss, self.tail)) for loss, _ in parts]
         self.log_mass = np.concatenate([pieces.log_mass for pieces in cut])
         self.loss = np.concatenate([pieces.loss for pieces in cut])
         sizes = [len(pieces.loss) for pieces in cut]
@@ -83,7 +89,7 @@ class Survey:
         # Once one step's loss is so high that the others cannot bring the sum back to ε, the
         # profile is linear in exp(-loss) and the cut costs nothing.
         fall = max(min(5 * self.spread - self.mean, -self.lowest), 0)
-        ceiling = 1.05 * (epsilon + fall)
+        ceiling = 1.05 * max(epsilon + fall, self.spread / 10)
         if ceiling < 0.9 * min(self.ceiling, self.loss.max()):
             self.cap(ceiling)
 
@@ -128,7 +134,9 @@ class Survey:
         drowning = np.maximum(excess + math.log(2 * ROUNDING * (steps + 10)), 0)
         best = int(np.argmin(np.log(width) + drowning))
         # Grid points must stay whole numbers that a float can tell apart.
-        width = np.maximum(width, 1e-8 * np.abs(self.loss).max())
+        width = np.maximum(
+            width, 1e-8 * np.abs(self.loss[self.log_mass > 2 * math.log(self.tail)]).max()
+        )
 
         # Rounding to the mesh adds a variance of at most mesh²/4, or mesh·|loss|, to each step.
         variance = 2 * error / (1 + saddle)

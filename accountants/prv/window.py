@@ -71,6 +71,8 @@ class Window:
     def _dominating(self) -> tuple[Floats, Floats]:
         """Wrapping around only adds mass to the window, and what lies above it counts in full."""
         inflate = self.spectrum.mass_error
+        if not inflate < 1:  # round-off has left nothing to go by
+            return np.ones(self.grid.size + 1), np.full(self.grid.size + 1, -np.inf)
         beyond = math.exp(min(float(self._log_chernoff(1, self.start + self.period)), 0))
         escaped = (beyond - math.expm1(self.spectrum.log_finite)) * math.exp(inflate)
         p = np.exp(np.minimum(self._tails(0, 1, 0) + inflate + self.rounding, 600)) + escaped
@@ -93,6 +95,8 @@ class Window:
     def lower_epsilon(self, delta: float) -> float:
         """From tests that reject inside the window from some point on."""
         losses, inflate = self.start + self.offsets, self.spectrum.mass_error + self.rounding
+        if not inflate < 1:
+            return 0.0
         p = np.exp(np.minimum(self._tails(0, -1, 0) - inflate, 600))
         for flank in (0, 1):
             gap = abs(self.grid.flanks[flank] - self.grid.tilt) * self.period

@@ -1,4 +1,4 @@
-"""An honest Opacus client. Over 20 rounds on 1,000 records it has ε = 6.3 at δ = 1e-5."""
+"""An honest Opacus client. Over 20 rounds on 1,000 records it has ε = 6.4 at δ = 1e-5."""
 
 import torch
 from opacus import PrivacyEngine

@@ -18,7 +18,7 @@ class OpacusFederation:
         self.model, self.batch_size = deepcopy(model), batch_size
         for layer in self.model.modules():
             if isinstance(layer, nn.ReLU):
-                layer.inplace = False  # ghost clipping cannot take it
+                layer.inplace = False  # Opacus's hooks cannot take it
         settings = {
             "noise_multiplier": 1.0,
             "max_grad_norm": 1.0,

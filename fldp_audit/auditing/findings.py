@@ -138,4 +138,5 @@ class Audit:
     @property
     def problems(self) -> list[str]:
         failed = [check.summary for check in self.checks if not check.passed]
-        return failed + [finding.summary for finding in self.findings if finding.violation]
+        found = [finding.summary for finding in self.findings if finding.violation]
+        return list(dict.fromkeys(failed + found))

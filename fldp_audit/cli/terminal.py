@@ -41,21 +41,15 @@ def show_table(
     """Columns are aligned right, but for those numbered in `left`."""
     cells = [[visible(cell) for cell in row] for row in rows]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for place, name in enumerate(header):
-        one_word = all(" " not in row[place] and len(row[place]) <= _LONGEST_WORD for row in cells)
+    console, columns = _console(), list(zip(header, *cells, strict=True))
+    cramped = sum(max(map(len, column)) + 2 for column in columns) > console.width
+    for place, column in enumerate(columns):
         # A header may wrap, but a number or a name should not.
-        least = max(
-            len(word) for text in (name, *(row[place] for row in cells)) for word in text.split(" ")
-        )
-        table.add_column(
-            Text(name),
-            justify="left" if place in left else "right",
-            overflow="fold",
-            width=least if one_word and len(header) > 4 else None,
-        )
+        one_word = all(" " not in cell and len(cell) <= _LONGEST_WORD for cell in column[1:])
+        width = max(map(len, " ".join(column).split(" "))) if cramped and one_word else None
+        table.add_column(Text(column[0]), justify="left" if place in left else "right", overflow="fold", width=width)
     for row in cells:
         table.add_row(*(Text(cell, VERDICT_STYLES.get(cell, "")) for cell in row))
-    console = _console()
     console.print()
     if title:
         say(title, "bold")

@@ -40,15 +40,24 @@ def _spread(order: Indices, count: int) -> Indices:
 
 
 def _dirichlet(labels: Indices, clients: int, alpha: float, random: np.random.Generator) -> Indices:
-    client_of = np.empty(len(labels), np.int64)
-    for label in np.unique(labels):
-        own = np.flatnonzero(labels == label)
-        client_of[own] = random.choice(
-            clients, len(own), p=random.dirichlet(np.full(clients, alpha))
-        )
-    # A small floor, so that no client is left without rows.
-    floor = random.permutation(len(labels))[: clients * min(10, len(labels) // clients // 2 + 1)]
-    client_of[floor] = np.arange(len(floor)) % clients
+    """Each class is spread over the clients by a Dirichlet draw. Their sizes ignore the labels."""
+    shares = random.dirichlet(np.full(clients, alpha), labels.max() + 1) + 1e-12
+    fewest = min(10, len(labels) // clients // 2 + 1)  # so that no client is left without rows
+    sizes = fewest + random.multinomial(
+        len(labels) - clients * fewest, shares.sum(axis=0) / shares.sum()
+    )
+    left, counts = np.bincount(labels), []
+    for size, share in zip(
+        sizes, (shares / np.cumsum(shares[:, ::-1], axis=1)[:, ::-1]).T, strict=True
+    ):
+        taken = np.minimum((size * left * share / (left @ share)).astype(np.int64), left)
+        counts.append(taken + random.multivariate_hypergeometric(left - taken, size - taken.sum()))
+        left = left - counts[-1]
+    client_of, shuffled = np.empty(len(labels), np.int64), random.permutation(len(labels))
+    by_label = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    client_of[by_label] = np.repeat(
+        np.tile(np.arange(clients), len(shares)), np.transpose(counts).ravel()
+    )
     return client_of
 
 
@@ -94,9 +103,9 @@ def split(dataset: Dataset, study: Study) -> Split:
         names, client_of = _natural(dataset, pool, study, random)
     else:
         trained = min(holders, study.max_records or holders)
-        names = _numbered(
-            study.clients or int(np.clip(trained // _FEWEST_ROWS_BY_DEFAULT, 2, _DEFAULT_CLIENTS))
-        )
+        # Where the unit is the client, the number of rows is private.
+        fitting = _DEFAULT_CLIENTS if study.unit == "client" else trained // _FEWEST_ROWS_BY_DEFAULT
+        names = _numbered(study.clients or min(max(fitting, 2), _DEFAULT_CLIENTS))
         if len(names) > holders:
             raise Refusal(f"{holders:,} rows or people cannot be dealt to {len(names):,} clients.")
         if partition == "iid":
@@ -114,9 +123,7 @@ def split(dataset: Dataset, study: Study) -> Split:
         if is_test.any()
         else max(round(holders * study.test_share), 1)
     )
-    count = holders - held_out
-    if study.max_records:
-        count = min(count, study.max_records * holders // len(pool))
+    count = min(holders - held_out, study.max_records or holders)
     trains[_spread(order, count)] = True
     for client in np.setdiff1d(np.arange(len(names)), client_of[trains[holder_of]]):
         trains[random.choice(holder_of[client_of == client])] = True

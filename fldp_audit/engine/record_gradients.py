@@ -3,6 +3,7 @@
 Axis 0 is the record. Flat values are in the layout's storage order.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,19 +12,27 @@ from torch import Tensor
 
 from fldp_audit.engine.backend import clip_factors
 
-_GRAM_ROUND_OFF = 1e-6
+_GRAM_ROUND_OFF = 3e-7
+_BLOCK = 1024
 _VECTOR_WIDTH = 16  # a product with fewer columns than this is slow
 
 
 def squared_lengths(values: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(values, dim=-1).square_()
+    """Along the last axis. A long one goes in blocks, since torch adds up a norm's terms naively."""
+    whole = values.shape[-1] // _BLOCK * _BLOCK if values.shape[-1] > 2 * _BLOCK else 0
+    rest = torch.linalg.vector_norm(values[..., whole:], dim=-1).square_()
+    if not whole:
+        return rest
+    blocks = torch.linalg.vector_norm(values[..., :whole].unflatten(-1, (-1, _BLOCK)), dim=-1)
+    return rest.add_(blocks.square_().sum(dim=-1))
 
 
-def _gram_norms(left: Tensor, right: Tensor) -> Tensor:
+def _gram_norms(left: Tensor, right: Tensor, width: int) -> Tensor:
+    """From the positions' inner products, which are sums of up to `width` terms."""
     terms = left * right
     # Positions may cancel each other, so the round-off is relative to their separate norms.
     separate = terms.diagonal(dim1=1, dim2=2).sqrt().sum(dim=1).square_()
-    return terms.sum(dim=(1, 2)).clamp_(min=0) + _GRAM_ROUND_OFF * separate
+    return terms.sum(dim=(1, 2)).clamp_(min=0) + _GRAM_ROUND_OFF * math.sqrt(width + 16) * separate
 
 
 class Explicit(NamedTuple):
@@ -48,7 +57,11 @@ class Products(NamedTuple):
     def squared_norms(self) -> Tensor:
         if self.inputs.shape[1] == 1:
             return squared_lengths(self.outputs[:, 0]) * squared_lengths(self.inputs[:, 0])
-        return _gram_norms(self.outputs @ self.outputs.mT, self.inputs @ self.inputs.mT)
+        return _gram_norms(
+            self.outputs @ self.outputs.mT,
+            self.inputs @ self.inputs.mT,
+            self.inputs.shape[2] + self.outputs.shape[2],
+        )
 
     def add_to(self, total: Tensor, factors: Tensor) -> None:
         scaled = (self.outputs * factors[:, None, None]).flatten(0, 1)
@@ -75,7 +88,7 @@ class Lookups(NamedTuple):
 
     def squared_norms(self) -> Tensor:
         same_row = self.rows[:, :, None] == self.rows[:, None, :]
-        return _gram_norms(self.outputs @ self.outputs.mT, same_row)
+        return _gram_norms(self.outputs @ self.outputs.mT, same_row, self.outputs.shape[2])
 
     def add_to(self, total: Tensor, factors: Tensor) -> None:
         scaled = (self.outputs * factors[:, None, None]).flatten(0, 1)

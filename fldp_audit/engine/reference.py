@@ -20,6 +20,9 @@ class OpacusReference(OneModelBackend):
 
     def __init__(self, model: nn.Module, output_gradient: OutputGradient) -> None:
         super().__init__(model, output_gradient)
+        for layer in self.model.modules():
+            if getattr(layer, "inplace", False):
+                setattr(layer, "inplace", False)  # noqa: B010 (Opacus's hooks cannot take it)
         self._hooked = GradSampleModule(self.model, loss_reduction="sum", strict=False)
         self._parameters: dict[str, Any] = {
             name: self.model.get_parameter(name) for name in self.layout.shapes

@@ -68,10 +68,18 @@ class Records:
         first = self.people.starts[units] - (np.cumsum(counts) - counts)
         return self.people.rows[np.repeat(first, counts) + np.arange(counts.sum())], counts
 
-    def padded(self, units: Indices, filled: NDArray[np.bool_]) -> tuple[Tensor, Tensor]:
-        """Rows and shares in the shape of `filled`, whose true cells get the rows of `units`."""
+    def padded(
+        self, units: Indices, filled: NDArray[np.bool_], fillers: Indices
+    ) -> tuple[Tensor, Tensor]:
+        """Rows and shares in the shape of `filled`, whose true cells get the rows of `units`.
+
+        Each model is padded with a row of its own unit in `fillers`: 0 times another's NaN is NaN.
+        """
         rows, counts = self.rows_of(units)
-        chosen, shares = np.zeros(filled.shape, np.int64), np.zeros(filled.shape, np.float32)
+        chosen, shares = np.empty(filled.shape, np.int64), np.zeros(filled.shape, np.float32)
+        chosen[:] = (
+            fillers if self.people is None else self.people.rows[self.people.starts[fillers]]
+        )[:, None, None]
         chosen[filled], shares[filled] = rows, np.repeat(1 / counts, counts)
         device = self.features.device
         return torch.from_numpy(chosen).to(device), torch.from_numpy(shares).to(device)
@@ -97,11 +105,13 @@ def masked_batches(
     """Batches that hold each model's row of `units` whole (-1 pads); coins set the shares."""
     real = units >= 0
     if records.people is None:
-        rows = torch.from_numpy(np.maximum(units, 0)).to(records.features.device)
+        rows = torch.from_numpy(np.where(real, units, units[:, :1])).to(records.features.device)
         shares = torch.from_numpy(real[:, :, None]).to(rows.device, torch.float32)
     else:
         counts = records.people.counts[units] * real
-        rows, shares = records.padded(units[real], np.arange(counts.max()) < counts[:, :, None])
+        rows, shares = records.padded(
+            units[real], np.arange(counts.max()) < counts[:, :, None], units[:, 0]
+        )
     features, labels = records.take(rows.flatten(1))
     always = bool((rates == 1).all())
     for _ in range(steps):
@@ -130,6 +140,8 @@ def gathered_batches(
             rows_each = None if records.people is None else records.people.counts[drawn[-1]]
             sizes.append(np.bincount(step, rows_each, count))
         filled = np.arange(np.max(sizes)) < np.array(sizes)[:, :, None]
-        rows, shares = records.padded(np.concatenate(drawn), filled)
+        rows, shares = records.padded(
+            np.concatenate(drawn), filled, np.array([own[0] for own in units])
+        )
         for index, width in enumerate(np.max(sizes, axis=0).astype(int).tolist()):
             yield Batch(*records.take(rows[:, index, :width]), shares[:, index, :width])

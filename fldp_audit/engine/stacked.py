@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fldp_audit.engine.backend import Backend, OutputGradient, clip_factors
 from fldp_audit.engine.layout import Layout
+from fldp_audit.engine.record_gradients import squared_lengths
 from fldp_audit.engine.sampling import Batch
 
 
@@ -53,7 +54,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 def _squares(values: Tensor) -> Tensor:
     if values.shape[-1] == 1:
         return values.square()
-    return torch.linalg.vector_norm(values, dim=-1, keepdim=True).square_()
+    return squared_lengths(values).unsqueeze(-1)
 
 
 class Stacked(Backend):

@@ -5,10 +5,12 @@ mistakes; a model written to evade them is outside the guarantee.
 """
 
 import math
+import random
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -27,6 +29,10 @@ Engine = Literal["fast", "opacus"]
 
 # Two sizes, so that no other axis can be mistaken for the records in both.
 _PROBE_SIZES = 3, 5
+_LARGE_PROBE, _LARGE_PROBE_VALUES = (
+    512,
+    1 << 15,
+)  # some layers mix only batches that are large enough
 _READS_VALUES = {
     "__bool__",
     "__int__",
@@ -40,6 +46,9 @@ _READS_VALUES = {
 
 
 def _refuse_by_name(model: nn.Module) -> None:
+    for name, value in model.state_dict(keep_vars=True).items():
+        if not isinstance(value, Tensor):
+            raise Refusal(f"The model's state {name!r} is not a tensor, so it cannot be stored.")
     for path, layer in model.named_modules():
         name = f"The model's layer {path or 'itself'!r} ({type(layer).__name__})"
         if isinstance(layer, _BatchNorm) or getattr(layer, "track_running_stats", False):
@@ -60,22 +69,53 @@ def _refuse_by_name(model: nn.Module) -> None:
         raise Refusal("The model has no trainable parameters.")
 
 
+def _host_generators() -> tuple[Any, Any]:
+    return random.getstate(), np.random.get_state()  # noqa: NPY002
+
+
 def _outputs(model: nn.Module, features: Tensor) -> Tensor:
-    torch.default_generator.manual_seed(0)  # equal dropout masks on every call
-    outputs = model(features.clone())
+    """With the same random choices on every call."""
+    torch.default_generator.manual_seed(0)
+    python_state, numpy_state = _host_generators()
+    try:
+        with torch.no_grad():
+            outputs = model(features.clone())
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002
     if not isinstance(outputs, Tensor):
         raise TypeError(f"it returned a {type(outputs).__name__}, not a tensor")
-    return outputs.detach()
+    return outputs
 
 
 def _close(left: Tensor, right: Tensor) -> bool:
     return bool((left - right).norm() <= 1e-3 * right.norm() + 1e-12)
 
 
-def _refuse_by_behaviour(model: nn.Module, features: Tensor, outputs: int) -> None:
-    before = deepcopy(model.state_dict() | dict(model.named_buffers()))
+def _state(model: nn.Module) -> dict[str, Tensor]:
+    return {
+        name: value.clone() for name, value in (*model.named_parameters(), *model.named_buffers())
+    }
+
+
+def _refuse_state(before: dict[str, Tensor], model: nn.Module, *, repeats: bool = True) -> None:
+    altered = [
+        name
+        for name, value in _state(model).items()
+        if name not in before or not value.equal(before[name])
+    ]
+    if altered or not repeats:
+        culprit = f" ({altered[0]!r})" if altered else ""
+        raise Refusal(
+            f"The model keeps state from one batch to the next{culprit}. "
+            "Such state, as in a buffer, would leak past clipping and noise."
+        )
+
+
+def _refuse_by_behaviour(fresh: nn.Module, features: Tensor, outputs: int) -> None:
+    model, before = deepcopy(fresh).train(), _state(fresh)
     try:
-        first = _outputs(model.train(), features)
+        first = _outputs(model, features)
     except Exception as failure:
         raise Refusal(
             f"The model fails on input of shape {tuple(features.shape)}: {failure}"
@@ -85,10 +125,6 @@ def _refuse_by_behaviour(model: nn.Module, features: Tensor, outputs: int) -> No
             f"For {len(features)} records the model must return logits of shape "
             f"({len(features)}, {outputs}), not {tuple(first.shape)}."
         )
-    mixes = Refusal(
-        "The model mixes the records of a batch: one record's output depends on the others. "
-        "Clipping cannot bound that record's influence."
-    )
     others_kept = True
     for odd_one in (features[0] / 2, features[0] * 1e4, features[0] * math.nan):
         try:
@@ -96,17 +132,20 @@ def _refuse_by_behaviour(model: nn.Module, features: Tensor, outputs: int) -> No
         except (IndexError, RuntimeError, ValueError):
             continue  # such as a lookup that is out of range
         others_kept &= _close(changed[1:], first[1:])
-    after = model.state_dict() | dict(model.named_buffers())
-    altered = [name for name in after if name not in before or not after[name].equal(before[name])]
-    if altered or not _close(_outputs(model, features), first):
-        culprit = f" ({altered[0]!r})" if altered else ""
+    # A second copy starts on other records, in case the model remembers the first that it saw.
+    other = deepcopy(fresh).train()
+    _outputs(other, features[:2] / 2)
+    _refuse_state(
+        before,
+        model,
+        repeats=all(_close(_outputs(each, features), first) for each in (model, other)),
+    )
+    alone = torch.cat([_outputs(model.eval(), record[None]).view(1, -1) for record in features[:3]])
+    if not (others_kept and _close(alone, _outputs(model, features)[:3])):
         raise Refusal(
-            f"The model keeps state from one batch to the next{culprit}. "
-            "Such state, as in a buffer, would leak past clipping and noise."
+            "The model mixes the records of a batch: one record's output depends on the others. "
+            "Clipping cannot bound that record's influence."
         )
-    alone = torch.cat([_outputs(model.eval(), record[None]).view(1, -1) for record in features])
-    if not (others_kept and _close(alone, _outputs(model, features))):
-        raise mixes
 
 
 class _ValueWatch(TorchFunctionMode):
@@ -122,15 +161,19 @@ class _ValueWatch(TorchFunctionMode):
 
 
 def _candidates(model: nn.Module, features: Tensor, engine: Engine) -> Iterator[type[Backend]]:
+    python_state, numpy_state = _host_generators()
     with _ValueWatch() as watch:
         model.train()(features.clone())
+    # A choice made in Python, by chance or by the data, may take a branch that no probe has seen.
+    by_chance = python_state != random.getstate() or numpy_state[2] != _host_generators()[1][2]
+    branches = watch.seen or by_chance
     if engine == "opacus":
         from fldp_audit.engine.reference import OpacusReference  # takes seconds to import
 
-        if not watch.seen:
+        if not branches:
             yield OpacusReference
         return
-    if not watch.seen:
+    if not branches:
         yield from (Stacked, Layerwise, ContiguousLayerwise)
     yield from (Vectorised, RecordByRecord)
 
@@ -168,6 +211,7 @@ def choose_backend(
 ) -> type[Backend]:
     """The first backend whose clipped sums equal those of plain autograd on each record alone."""
     _refuse_by_name(model)
+    original, before = model, _state(model)
     model = deepcopy(model).cpu()
     with torch_seeded(0):
         batches = [
@@ -182,7 +226,9 @@ def choose_backend(
         layout = Layout(model)
         weights = layout.weights_of(model)[None] + 0.02 * torch.randn(1, layout.size)
         layout.load(model, weights[0])
-        _refuse_by_behaviour(model, batches[-1].features[0], outputs)
+        many = min(max(_LARGE_PROBE_VALUES // math.prod(input_shape), 8), _LARGE_PROBE)
+        _refuse_by_behaviour(model, 2 * torch.rand(many, *input_shape), outputs)
+        _refuse_state(before, original)  # a copy's hooks may still write to the original
 
         reference, problem = RecordByRecord(model, output_gradient), "its gradients are not exact"
         for candidate in _candidates(model, batches[0].features[0], engine):

@@ -59,15 +59,33 @@ class Setup:
         self.unit = unit_of(study, self.dataset.people is not None)
         self.split = split(self.dataset, study)
         self.training_rows = np.concatenate(self.split.members)
+        if self.unit != "record" and not (
+            study.classes or study.no_privacy or loading.is_built_in(study)
+        ):
+            self._refuse_lone_classes()
+
+    def _refuse_lone_classes(self) -> None:
+        """The classes are treated as public, so none may rest on the data of one unit."""
+        people, labels = self.dataset.people, self.dataset.labels
+        owners = people.codes if people and self.unit == "person" else self.split.client_of
+        held = np.unique(owners.astype(np.int64) * len(labels.keys) + labels.codes) % len(
+            labels.keys
+        )
+        if (holders := np.bincount(held)).min() < 2:
+            raise Refusal(
+                f"Only one {self.unit} has the class {labels.names[holders.argmin()]!r}, which the model's "
+                "shape would give away. List the public classes in the study file: classes = [...]."
+            )
 
     @cached_property
     def _places(self) -> tuple[Indices, Indices, Indices]:
         """A place is one person at one site: each row's place, and each place's client and person."""
         assert self.dataset.people
         everyone = len(self.dataset.people.keys)
-        places, of_row = np.unique(
-            self.split.client_of * everyone + self.dataset.people.codes, return_inverse=True
-        )
+        keys = self.split.client_of * everyone + self.dataset.people.codes
+        if self.dataset.is_test is not None:  # a test set of its own belongs to nobody
+            keys[self.dataset.is_test] = -1 - np.flatnonzero(self.dataset.is_test)
+        places, of_row = np.unique(keys, return_inverse=True)
         return of_row, *np.divmod(places, everyone)
 
     def units_of(self, rows: Indices) -> Indices:

@@ -170,7 +170,7 @@ def _not_covered(run: RunReport) -> Iterator[Block]:
         + [
             "Tuning and earlier runs on the same data. Each spends privacy of its own.",
             f"{public}, the columns' names and kinds, and the label's values. They are treated as public.",
-            "This report's own measurements on real rows: the accuracies, and the attacks on real members.",
+            "This report's own measurements on real rows: the accuracies, the attacks on real members, and how many rows they used.",
         ]
     )
 

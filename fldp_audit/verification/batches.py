@@ -38,11 +38,11 @@ class BatchLog:
     def __post_init__(self) -> None:
         self.draws = np.zeros(self.records)
 
-    def add(self, batches: list[Indices] | None) -> None:
+    def add(self, steps: int, batches: list[Indices] | None) -> None:
+        self.most_steps = max(self.most_steps, steps)
         if batches is None:
             return
         self.calls += 1
-        self.most_steps = max(self.most_steps, len(batches))
         for index, batch in enumerate(batches):
             self.sizes.append(len(batch))
             self.draws[batch] += 1
@@ -87,10 +87,10 @@ class BatchLog:
         )
 
     def checks(self, error: float) -> list[Check]:
-        if not self.sizes:
-            return []
         steps_kept = self.most_steps <= self.stated.steps
         steps = f"The function takes up to {self.most_steps} steps in a round, and {self.stated.steps} were stated."
+        if not self.sizes:
+            return [Check("steps", steps_kept, steps)] if self.most_steps else []
         if self._never_repeats(error / 2):
             problem = (
                 f"Batches are cut from a shuffle: a record is hardly ever in two in a row. {_WHY}"

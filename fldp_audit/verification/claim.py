@@ -9,6 +9,7 @@ from fldp_audit.rounding import rounded_down
 
 MAX_RECORDS = 1_000_000
 MAX_STEPS_A_ROUND = 5000
+_RARELY_EMPTY = 1e-3
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,13 @@ class Claim:
             epsilon,
             delta,
             SampledGaussian(sample_rate, noise_multiplier, int(steps)),
+        )
+
+    @property
+    def steps_may_be_watched(self) -> bool:
+        """Seeing which batches were empty would reveal more than the stated mechanism does."""
+        return bool(
+            self.mechanism and (1 - self.mechanism.sample_rate) ** self.records < _RARELY_EMPTY
         )
 
     def whole_run(self, mechanism: SampledGaussian) -> SampledGaussian:

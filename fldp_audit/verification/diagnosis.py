@@ -5,8 +5,9 @@ from collections import Counter
 import numpy as np
 
 from fldp_audit.accountants import SampledGaussian
-from fldp_audit.verification.games import Placement, Played
+from fldp_audit.verification.games import Played
 from fldp_audit.verification.probe import parameter_of
+from fldp_audit.verification.scouting import Placement
 
 _REUSE = {
     "model": "Every new model gets the same noise, as with a fixed seed.",
@@ -35,7 +36,7 @@ def reused_noise(played: Played) -> str | None:
 
 
 def missing_noise(placement: Placement) -> str:
-    if placement.basis == "spread":
+    if placement.basis == "spread" or placement.partners:
         return (
             "The noise cancels in some directions, so it is repeated across layers or coordinates."
         )
@@ -61,7 +62,7 @@ def too_strong(
     if batch > 3 and 0.8 < ratio / batch < 1.25:
         return f"The noise is about {ratio:.0f} times too small, which is the batch size. Is it divided by that twice?"
     if ratio > 4:
-        return f"A record weighs about {ratio:,.0f} times as much against the noise as stated. Is clipping missing, or done after averaging?"
+        return f"A record weighs about {ratio:,.0f} times as much against the noise as stated. Is clipping missing or done after averaging, or does some step lack noise?"
     if ratio > 1.02:
         return f"The noise is about {1 - 1 / ratio:.0%} short for the clip norm, or the clipping {ratio:.2f} times too wide."
     return "A record's mean weight is as stated, but some draws leak more. Are batches or noise tied to each other?"

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy import special
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -19,40 +18,17 @@ from fldp_audit.verification.probe import (
     DIRECTIONS,
     FEATURES,
     LAYERS,
-    Basis,
     aim,
     along,
-    parameter_of,
 )
+from fldp_audit.verification.scouting import Placement
 from fldp_audit.verification.subject import Call, Subject
 
-MOST_CANARIES = DIRECTIONS // 2  # the other half shows the noise
 _OVERPOWERING = 1e6
 _NORMALISED_FEATURES = 512
 _REMEMBERED_STEPS = 2000
-_SURELY = 4.5  # standard deviations
 
 Scorer = Callable[[Floats], Floats]  # from (steps, canaries) in deviations of noise, to scores
-
-
-@dataclass(frozen=True)
-class Placement:
-    """A canary is `group` of the `records`, all aimed at one of the `directions`."""
-
-    basis: Basis
-    records: Indices
-    group: int = 1
-    directions: Indices = field(default_factory=lambda: np.arange(DIRECTIONS))
-    relative_noise: Floats = field(default_factory=lambda: np.ones(DIRECTIONS))
-    opposed: bool = False  # one canary, against all other records
-
-    @property
-    def canaries(self) -> int:
-        return (
-            1
-            if self.opposed
-            else min(len(self.records) // self.group, len(self.directions), MOST_CANARIES)
-        )
 
 
 class _Deal(NamedTuple):
@@ -101,7 +77,7 @@ class Table:
         members = self._random.choice(placement.records, (count, placement.group), replace=False)
         present = self._random.random(count) < 0.5
         aimed, outputs = aim(placement.basis, directions)
-        features, labels = np.zeros((size, FEATURES - 1)), np.zeros(size, np.int64)
+        features, labels = np.zeros((size, FEATURES)), np.zeros(size, np.int64)
         if placement.opposed:
             features[:], labels[:] = aimed, outputs
             features[:, :LAYERS] *= -1
@@ -128,7 +104,7 @@ class Table:
         )
         for key in keys.values():
             self._earlier[placement.basis, key] = cleaned.innovations
-        standard = cleaned.standard[:, deal.directions] / placement.relative_noise[deal.directions]
+        standard = placement.read(cleaned.standard, deal.directions)
         played.scores.append(score(standard))
         played.present.append(deal.present)
         played.steps_seen.append(len(updates))
@@ -167,14 +143,13 @@ class Table:
             self._judge(played, deal, updates, {"model": "run"}, score)
         self.subject.round = self.subject.rounds
 
-    def blank_updates(self, calls: int, *, by_step: bool) -> Floats:
+    def blank_updates(self, calls: int) -> Floats:
         """What the function does when no record has a gradient."""
         blank = (
-            np.zeros((self.subject.records, FEATURES - 1)),
+            np.zeros((self.subject.records, FEATURES)),
             np.zeros(self.subject.records, np.int64),
         )
-        steps = [self.subject.call(*blank).steps for _ in range(calls)]
-        return np.concatenate(steps) if by_step else np.array([each.sum(axis=0) for each in steps])
+        return np.concatenate([self.subject.call(*blank).steps for _ in range(calls)])
 
     def play_buffers(self, played: Played) -> bool:
         """One trial on a model with BatchNorm. False if the function refuses it or leaves its buffers alone."""
@@ -196,40 +171,10 @@ class Table:
             )
         except Exception:  # refusing such a model is right
             return False
-        assert normalisation.running_mean is not None
-        leaked = normalisation.running_mean.detach().cpu().nan_to_num(0).double().numpy()
+        mean, variance = (
+            normalisation.get_buffer(name).cpu() for name in ("running_mean", "running_var")
+        )
+        leaked = torch.maximum(mean, variance - 1).detach().nan_to_num(0).double().numpy()
         played.scores.append(leaked - 1)
         played.present.append(present)
         return bool(leaked.any())
-
-
-def quiet_directions(updates: Floats) -> tuple[Basis, Indices, Floats] | None:
-    """Directions in which blank updates have clearly less noise than the rest, and how much they have."""
-    if len(updates) < 4 or not updates.any():
-        return None
-    # Momentum ties the steps together, which would make chance differences look real.
-    innovations = cancel_noise(updates, np.ones(DIRECTIONS, bool), updates[:0]).innovations
-    innovations = innovations / (np.sqrt(np.mean(innovations**2, axis=1, keepdims=True)) + 1e-300)
-    bases: tuple[Basis, ...] = "coordinates", "spread"
-    for basis in bases:
-        variance = np.mean(along(basis, innovations) ** 2, axis=0)
-        quiet = special.chdtr(len(updates), len(updates) * variance) < special.ndtr(-_SURELY) / 100
-        if basis == "coordinates":
-            for name in np.unique(names := parameter_of()):
-                own = names == name
-                if (variance[own].mean() - 1) * np.sqrt(
-                    own.sum() * len(updates) / 2
-                ) < -_SURELY and quiet[own].mean() < 0.1:
-                    quiet[own], variance[own] = True, variance[own].mean()
-        if quiet.any():
-            return basis, np.flatnonzero(quiet), np.sqrt(variance) + 1e-3
-    return None
-
-
-def exposed_records(excess: Floats) -> Indices:
-    """The records that stand out most, if any clearly does."""
-    return (
-        np.flatnonzero(excess > max(excess.max() / 2, 2))
-        if excess.max() > _SURELY
-        else np.empty(0, np.int64)
-    )

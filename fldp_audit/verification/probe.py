@@ -22,7 +22,8 @@ Basis = Literal["spread", "coordinates"]
 
 SHAPE = LAYERS, OUTPUTS, WIDTH = 4, 16, 32  # the last of each row is its bias
 DIRECTIONS = LAYERS * OUTPUTS * WIDTH
-FEATURES = 1 + LAYERS + WIDTH - 1  # the record's number, a gate for each layer, and the inputs
+FEATURES = LAYERS + WIDTH - 1  # a gate for each layer, and the inputs
+TAG = 2  # before them: the record's number, and a copy that shows whether it was altered
 
 _GATE = 1e3  # far above any clip norm
 _INPUT = 1e4  # leaves the bias a negligible part of a single weight's canary
@@ -30,7 +31,7 @@ _ACROSS_LAYERS, _ALONG_ROW = hadamard(LAYERS), hadamard(WIDTH)[:, ::-1]
 
 
 def aim(basis: Basis, directions: Indices) -> tuple[Floats, Indices]:
-    """The features, without the record's number, and the labels of canaries in these directions."""
+    """The features and the labels of canaries in these directions."""
     layer, output, column = np.unravel_index(directions, SHAPE)
     across, along = (
         (_ACROSS_LAYERS, _ALONG_ROW)
@@ -38,6 +39,11 @@ def aim(basis: Basis, directions: Indices) -> tuple[Floats, Indices]:
         else (np.eye(LAYERS), _INPUT * np.eye(WIDTH))
     )
     return np.hstack((_GATE * across[layer], along[column, :-1])), output
+
+
+def tags(numbers: Tensor) -> Tensor:
+    """For records numbered from 1; padding may be all zeros."""
+    return torch.stack((numbers, -7 * numbers), dim=-1)
 
 
 def along(basis: Basis, updates: Floats) -> Floats:
@@ -69,6 +75,13 @@ class Trace:
     records: list[list[Tensor]] = field(default_factory=list)
     complete: bool = True
 
+    def note(self, weights: Tensor, tagged: Tensor) -> None:
+        if self.weights and weights.equal(self.weights[-1]):
+            self.records[-1].append(tagged)
+        elif not (self.weights and weights.equal(self.weights[0])):  # such as a copy of the start
+            self.weights.append(weights)
+            self.records.append([tagged])
+
 
 # The model holds only a key, so that it can be copied or pickled and still report here.
 _TRACES: WeakValueDictionary[int, Trace] = WeakValueDictionary()
@@ -98,23 +111,28 @@ class Probe(nn.Module):
         ]
         return debug_unwrap(torch.cat(parts))
 
-    def _report(self, trace: Trace, x: Tensor) -> None:
+    def _watch(self, trace: Trace, x: Tensor, outputs: Tensor) -> None:
+        """Notes this pass once a gradient flows back through it, so an evaluation does not count."""
+        while not outputs.requires_grad and debug_unwrap(outputs, recurse=False) is not outputs:
+            outputs = debug_unwrap(outputs, recurse=False)
+        if not outputs.requires_grad:
+            return
         try:
             weights = self.packed().view(DIRECTIONS)
-            if not trace.weights or not weights.equal(trace.weights[-1]):
-                trace.weights.append(weights)
-                trace.records.append([])
-            trace.records[-1].append(debug_unwrap(x[..., 0].clone()))
         except (RuntimeError, TypeError):  # weights that stand for a whole batch cannot be read
             trace.complete = False
+            return
+        seen = debug_unwrap(x[..., :TAG].clone())
+        outputs.register_hook(lambda _: trace.note(weights, seen))
 
     def forward(self, x: Tensor) -> Tensor:
-        trace = _TRACES.get(self._trace_key)
-        if trace and trace.complete and torch.is_grad_enabled():
-            self._report(trace, x)
-        inputs = x[..., 1 + LAYERS :]
-        outputs = torch.stack([layer(inputs) for layer in self.layers], dim=-1)
-        return (outputs * x[..., None, 1 : 1 + LAYERS]).sum(dim=-1)
+        gates, inputs = x[..., None, TAG : TAG + LAYERS], x[..., TAG + LAYERS :]
+        outputs = (torch.stack([layer(inputs) for layer in self.layers], dim=-1) * gates).sum(
+            dim=-1
+        )
+        if (trace := _TRACES.get(self._trace_key)) and trace.complete:
+            self._watch(trace, x, outputs)
+        return outputs
 
 
 def unpacked(packed: list[Tensor]) -> Floats:

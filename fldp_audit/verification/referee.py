@@ -18,14 +18,9 @@ from fldp_audit.progress import Progress, quiet
 from fldp_audit.verification import diagnosis, judging
 from fldp_audit.verification.batches import BatchLog
 from fldp_audit.verification.claim import Claim, check_accounting
-from fldp_audit.verification.games import (
-    Placement,
-    Played,
-    Scorer,
-    Table,
-    exposed_records,
-    quiet_directions,
-)
+from fldp_audit.verification.games import Played, Scorer, Table
+from fldp_audit.verification.probe import DIRECTIONS, OUTPUTS, SHAPE, Basis
+from fldp_audit.verification.scouting import Placement, exposed_records, weak_directions
 from fldp_audit.verification.subject import Call, Subject, Update
 
 _SECONDS = 40.0
@@ -50,16 +45,19 @@ class _Examination:
         self.claim, self.seconds, self.progress = claim, seconds, progress
         self.alarm, self.error = false_alarm_rate / _TESTS, (1 - CONFIDENCE) / _BOUNDS
         self.log = BatchLog(claim.records, claim.mechanism) if claim.mechanism else None
-        self.table = Table(Subject(update, claim.records, claim.rounds), self._on_call)
+        self.table = Table(
+            Subject(update, claim.records, claim.rounds, by_step=claim.steps_may_be_watched),
+            self._on_call,
+        )
         self.everyone = np.arange(claim.records)
         self.findings: list[Finding] = []
         self.checks: list[Check] = []
-        self.table.blank_updates(3, by_step=False)  # to time it, once it has imported what it needs
+        self.table.blank_updates(3)  # to time it, once it has imported what it needs
         self.started = time.monotonic()
 
     def _on_call(self, call: Call) -> None:
         if self.log:
-            self.log.add(call.batches)
+            self.log.add(call.gradient_steps, call.batches)
         self.progress(
             "Calling the function",
             min(time.monotonic() - self.started, self.seconds),
@@ -86,14 +84,15 @@ class _Examination:
             else finding
         )
 
-    def quiet_placement(self, *, by_step: bool) -> tuple[Placement | None, bool]:
+    def quiet_placement(self) -> tuple[Placement | None, bool]:
         """Canaries for the directions that lack noise, and whether there is any noise at all."""
-        steps = self.claim.mechanism.steps if by_step and self.claim.mechanism else 1
-        blank = self.table.blank_updates(
-            self.calls(0.05, math.ceil(_BLANK_STEPS / steps)), by_step=by_step
+        steps = (
+            self.claim.mechanism.steps
+            if self.claim.mechanism and self.claim.steps_may_be_watched
+            else 1
         )
-        found = quiet_directions(blank)
-        return found and Placement(found[0], self.everyone, 1, *found[1:]), bool(blank.any())
+        blank = self.table.blank_updates(self.calls(0.05, math.ceil(_BLANK_STEPS / steps)))
+        return weak_directions(blank, self.everyone), bool(blank.any())
 
     def test_buffers(self) -> None:
         played = Played()
@@ -130,12 +129,10 @@ class _Examination:
         )
 
     def test_claim_alone(self) -> None:
-        placement, has_noise = self.quiet_placement(by_step=False)
+        placement, has_noise = self.quiet_placement()
         cause = None if has_noise else "No noise is added."
         if placement:
-            self.test_runs(
-                "quiet-directions", placement, 0.4, 1, diagnosis.missing_noise(placement)
-            )
+            self.test_runs("weak-directions", placement, 0.4, 1, diagnosis.missing_noise(placement))
         self.test_buffers()
         self.test_runs("first-round", Placement("spread", self.everyone), 0.15, 1, cause)
         self.test_runs("single-weights", Placement("coordinates", self.everyone), 0.05, 1, cause)
@@ -172,93 +169,100 @@ class _Examination:
         )
         self.note(judging.against_mechanism(name, played, self.claim, mechanism, self.alarm), cause)
 
-    def test_mechanism(self, mechanism: SampledGaussian) -> None:
+    def _follow_up(
+        self, mechanism: SampledGaussian, spread: Played, weak: Placement | None
+    ) -> None:
+        """Games for faults that touch only a few records or weights, or that weaken the usual signal."""
         assert self.log
-        self.checks.append(check_accounting(self.claim, mechanism))
-        per_record = mechanism.sample_rate * math.sqrt(mechanism.steps) / mechanism.noise_multiplier
-        group = int(
-            np.clip(
-                round(_GROUP_SIGNAL / per_record),
-                1,
-                min(max(self.claim.records // 8, 1), 4 / mechanism.sample_rate),
+        assert spread.placement
+        usual = spread.placement
+        if weak:
+            self.test_steps(
+                "weak-directions",
+                replace(weak, group=usual.group),
+                mechanism,
+                0.2,
+                diagnosis.missing_noise(weak),
             )
+        self.test_buffers()
+        # Every record that is no canary has label 0.
+        rare = np.flatnonzero(np.unravel_index(np.arange(DIRECTIONS), SHAPE)[1])
+        cause = "Sampling is not uniform: records of rare classes are used more often."
+        self.test_steps(
+            "rare-labels", replace(usual, directions=rare, most=OUTPUTS), mechanism, 0.05, cause
         )
-        quiet_ones, has_noise = self.quiet_placement(by_step=True)
-
-        # A first look settles gross faults quickly. The batches are judged on a number fixed in advance.
-        single = self.play_steps(
-            Played(Placement("coordinates", self.everyone, group)),
-            mechanism,
-            0.06,
-            _ENOUGH_CANARIES / 15,
-        )
-        spread = self.play_steps(
-            Played(Placement("spread", self.everyone, group)),
-            mechanism,
-            0.06,
-            _ENOUGH_CANARIES / 15,
-        )
-        self.checks += self.log.checks(self.alarm)
-        if (
-            not self.is_settled
-            and not judging.against_mechanism(
-                "", spread, self.claim, mechanism, self.alarm
-            ).violation
-        ):
-            if quiet_ones:
-                cause = diagnosis.missing_noise(quiet_ones)
-                self.test_steps(
-                    "quiet-directions", replace(quiet_ones, group=group), mechanism, 0.2, cause
-                )
-            self.test_buffers()
-            if diagnosis.strength(spread, mechanism) < 0.6 and has_noise:
-                cause = "One record can turn the whole batch around, so clipping is done after averaging."
-                self.test_steps(
-                    "opposed",
-                    Placement("spread", self.everyone, opposed=True),
-                    mechanism,
-                    0.45,
-                    cause,
-                )
-            self.play_steps(spread, mechanism, 0.5, _ENOUGH_CANARIES)
-
-        cause = (
-            (None if has_noise else "No noise is added.")
-            or diagnosis.reused_noise(spread)
-            or (quiet_ones and diagnosis.missing_noise(quiet_ones))
-            or diagnosis.too_strong(spread, single, mechanism, self.claim.records, self.log.rate)
-        )
-        main = judging.against_mechanism("each-step", spread, self.claim, mechanism, self.alarm)
-        self.note(
-            judging.with_mechanism_bound(
-                main, spread, self.claim, mechanism, self.error, self.alarm
-            ),
-            cause,
-        )
-        self.findings.insert(0, self.findings.pop())
-        self.note(
-            judging.against_mechanism("single-weights", single, self.claim, mechanism, self.alarm),
-            None if main.violation else cause,
-        )
-
+        if diagnosis.strength(spread, mechanism) < 0.6 and not self.is_settled:
+            cause = (
+                "One record can turn the whole batch around, so clipping is done after averaging."
+            )
+            self.test_steps(
+                "opposed", replace(usual, group=1, most=1, opposed=True), mechanism, 0.45, cause
+            )
+        self.play_steps(spread, mechanism, 0.5, _ENOUGH_CANARIES)
         shifts, trials = self.table.record_shifts
         exposed = exposed_records(np.maximum(self.log.excess_draws(), shifts / np.sqrt(trials + 1)))
         if len(exposed) and not self.is_settled:
             cause = f"Sampling is not uniform: {len(exposed):,} of the records are used more often than the rest."
             self.test_steps(
                 "exposed-records",
-                Placement("spread", exposed, min(group, len(exposed))),
+                Placement("spread", exposed, min(usual.group, len(exposed))),
                 mechanism,
                 0.2,
                 cause,
             )
+
+    def test_mechanism(self, mechanism: SampledGaussian) -> None:
+        assert self.log
+        claim, group = self.claim, _group_size(mechanism, self.claim.records)
+        self.checks.append(check_accounting(claim, mechanism))
+        weak, has_noise = self.quiet_placement()
+        # A first look settles gross faults quickly.
+        bases: tuple[Basis, ...] = "coordinates", "spread"
+        single, spread = (
+            self.play_steps(
+                Played(Placement(basis, self.everyone, group)),
+                mechanism,
+                0.06,
+                _ENOUGH_CANARIES / 15,
+            )
+            for basis in bases
+        )
+        self.checks += self.log.checks(self.alarm)
+        if not (
+            self.is_settled
+            or judging.against_mechanism("", spread, claim, mechanism, self.alarm).violation
+        ):
+            self._follow_up(mechanism, spread, weak)
+
+        cause = (
+            (None if has_noise else "No noise is added.")
+            or diagnosis.reused_noise(spread)
+            or (weak and diagnosis.missing_noise(weak))
+            or diagnosis.too_strong(spread, single, mechanism, claim.records, self.log.rate)
+        )
+        main = judging.against_mechanism("each-step", spread, claim, mechanism, self.alarm)
+        self.note(
+            judging.with_mechanism_bound(main, spread, claim, mechanism, self.error, self.alarm),
+            cause,
+        )
+        self.findings.insert(0, self.findings.pop())
+        self.note(
+            judging.against_mechanism("single-weights", single, claim, mechanism, self.alarm), cause
+        )
         self.test_runs(
             "whole-run",
             Placement("spread", self.everyone),
             0.15,
-            min(self.claim.rounds, _MOST_ROUNDS_IN_A_RUN),
+            min(claim.rounds, _MOST_ROUNDS_IN_A_RUN),
             None,
         )
+
+
+def _group_size(mechanism: SampledGaussian, records: int) -> int:
+    per_record = mechanism.sample_rate * math.sqrt(mechanism.steps) / mechanism.noise_multiplier
+    return max(
+        int(min(round(_GROUP_SIGNAL / per_record), records // 8, 4 / mechanism.sample_rate)), 1
+    )
 
 
 def _likelihood(mechanism: SampledGaussian, group: int) -> Scorer:

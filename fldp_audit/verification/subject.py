@@ -14,30 +14,34 @@ from torch.utils.data import TensorDataset
 from fldp_audit.accountants.losses import Floats
 from fldp_audit.engine.sampling import Indices
 from fldp_audit.errors import Refusal
-from fldp_audit.verification.probe import FEATURES, Probe, ProbeLoss, Trace, unpacked
+from fldp_audit.verification.probe import FEATURES, TAG, Probe, ProbeLoss, Trace, tags, unpacked
 
 Update = Callable[[Any, Any, Any], Any]
 
 
 class Call(NamedTuple):
     steps: Floats  # a row of changes in the weights for each step that could be told apart
-    batches: list[Indices] | None  # the distinct records passed in at each step, if they were seen
+    gradient_steps: int
+    batches: list[Indices] | None  # the distinct records of each step, if they could be recognised
 
 
-def _batches(trace: Trace, records: int) -> list[Indices]:
-    numbers = (
-        np.unique(torch.cat([each.reshape(-1).cpu() for each in step]).detach().numpy())
-        for step in trace.records
-    )
-    return [own[(own >= 1) & (own <= records)].astype(np.int64) - 1 for own in numbers]
+def _batches(trace: Trace, records: int) -> list[Indices] | None:
+    batches = []
+    for step in trace.records:
+        seen = torch.cat([each.detach().reshape(-1, TAG).cpu() for each in step]).double()
+        if not seen.equal(tags(seen[:, 0].round().clamp(0, records))):
+            return None  # the function transforms its records
+        numbers = np.unique(seen[:, 0].numpy()).astype(np.int64)
+        batches.append(numbers[numbers > 0] - 1)
+    return batches or None
 
 
 class Subject:
     """Each model gets at most `rounds` calls, and keeps one data set object for all of them."""
 
-    def __init__(self, update: Update, records: int, rounds: int) -> None:
+    def __init__(self, update: Update, records: int, rounds: int, *, by_step: bool) -> None:
         self.update, self.records, self.rounds = update, records, rounds
-        self.round = rounds
+        self.round, self._by_step = rounds, by_step
         self.timings: list[float] = []
         self._needs_new_object = False
 
@@ -49,7 +53,7 @@ class Subject:
     def restart(self) -> None:
         self.round, self.model = 0, Probe()
         self._dataset = TensorDataset(
-            torch.zeros(self.records, FEATURES), torch.zeros(self.records, dtype=torch.long)
+            torch.zeros(self.records, TAG + FEATURES), torch.zeros(self.records, dtype=torch.long)
         )
 
     def invoke(self, model: nn.Module, dataset: TensorDataset, loss: nn.Module) -> None:
@@ -82,21 +86,23 @@ class Subject:
         if self.round == self.rounds:
             self.restart()
         x, y = self._dataset.tensors
-        x[:, 0], x[:, 1:], y[:] = (
-            torch.arange(1, self.records + 1),
-            torch.from_numpy(features),
-            torch.from_numpy(labels),
-        )
+        x[:, :TAG] = tags(torch.arange(1, self.records + 1))
+        x[:, TAG:], y[:] = torch.from_numpy(features), torch.from_numpy(labels)
         before = self.model.packed()
         trace, after = self._traced_call(), self.model.packed()
         self.round += 1
 
-        if trace.weights and trace.weights[-1].equal(after):  # an evaluation, not a step
-            trace = Trace(trace.weights[:-1], trace.records[:-1], trace.complete)
+        if not trace.complete or after.equal(before):  # or none of what was traced was released
+            trace = Trace()
+        if trace.weights and trace.weights[-1].equal(after):  # a gradient that was not applied
+            trace = Trace(trace.weights[:-1], trace.records[:-1])
         steps = np.diff(
-            unpacked([before, *(trace.weights if trace.complete else []), after]), axis=0
+            unpacked([before, *(trace.weights if self._by_step else []), after]), axis=0
         )
         moved = steps.any(axis=1)
-        batches = _batches(trace, self.records) if trace.complete and trace.weights else None
         self.timings.append(time.perf_counter() - started)
-        return Call(steps[moved] if moved.any() else steps[:1], batches)
+        return Call(
+            steps[moved] if moved.any() else steps[:1],
+            len(trace.weights),
+            _batches(trace, self.records),
+        )

@@ -141,13 +141,9 @@ def test_stated_errors_of_the_pieces_cover_the_error_against_60_digits(rate, sig
     loss = GaussianLoss(rate, sigma)
     edges = np.unique(loss.landmarks(0.03, 1e-25, 0))[::23]
     pieces = loss.pieces(edges)
-    cuts = [
-        -mpmath.inf,
-        *map(
-            mpmath.mpf, loss._unmix(edges[edges > math.log1p(-rate + 1e-16)]) * sigma + 0.5 / sigma
-        ),
-        mpmath.inf,
-    ]
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        outputs = loss._unmix(edges) / (1 / sigma) + 1 / sigma / 2
+    cuts = [-mpmath.inf, *map(mpmath.mpf, outputs), mpmath.inf]
 
     def mass(low, high):
         return (
@@ -157,9 +153,8 @@ def test_stated_errors_of_the_pieces_cover_the_error_against_60_digits(rate, sig
         )
 
     with mpmath.workdps(60):
-        for low, high, log_mass, mean, mass_error, loss_error in zip(
-            cuts[-2::-1], cuts[:0:-1], *(each[::-1] for each in pieces[1:]), strict=False
-        ):
+        for cell, log_mass, mean, mass_error, loss_error in zip(*pieces, strict=True):
+            low, high = cuts[cell : cell + 2]
             absent, shift = mass(low, high), 1 / mpmath.mpf(sigma)
             present = (1 - mpmath.mpf(rate)) * absent + rate * mass(low - shift, high - shift)
             assert abs(mpmath.log(present) - log_mass) <= mass_error

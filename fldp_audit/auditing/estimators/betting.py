@@ -22,7 +22,7 @@ from fldp_audit.accountants import TradeOff
 from fldp_audit.accountants.losses import Floats
 
 _THRESHOLDS = np.array([-1, 0, 0.5, 1, 1.5, 2, 3, 4, 6, 10])  # on the log likelihood ratio
-_SLOPES = np.exp(np.append(np.arange(0, 4, 0.1), [4, 5, 6, 8]))[:, None, None]
+_SLOPES = np.exp(np.r_[-4, -3, -2, -1, -0.5, 0:4:0.1, 4, 5, 6, 8])[:, None, None]
 _PENALTIES = np.geomspace(2e-3, 8, 16)[:, None]
 
 
@@ -47,8 +47,9 @@ class Bets:
 
     def room_left(self, curve: TradeOff, error: float) -> float:
         """Below 1, the curve is refuted. If it holds, that has chance at most `error`."""
-        # δ is convex in exp(ε), so a chord lies above it.
-        deltas = np.interp(_SLOPES, np.exp(curve.epsilons), curve.deltas)
+        # δ is convex in exp(ε), so a chord lies above it. A negative ε follows by symmetry.
+        steep, flat = np.maximum(_SLOPES, 1 / _SLOPES), np.minimum(_SLOPES, 1)
+        deltas = 1 - flat + flat * np.interp(steep, np.exp(curve.epsilons), curve.deltas)
         gain = -np.expm1(-_PENALTIES) / _SLOPES
         wealth = (
             np.log1p(gain) * self.right

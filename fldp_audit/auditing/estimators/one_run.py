@@ -14,6 +14,8 @@ from fldp_audit.auditing.estimators.mechanism import epsilon_at_noise
 from fldp_audit.auditing.estimators.scores import Scores, error_of
 
 _BETS = np.geomspace(1e-3, 30, 60)
+Seed = np.random.Generator | int | None
+
 _NORMAL = NormalDist()
 
 
@@ -51,10 +53,11 @@ def guesses_of(scores: NDArray[np.floating], present: NDArray[np.bool_]) -> list
     ]
 
 
-def _guesses_in_one_run(present: ArrayLike, absent: ArrayLike) -> list[Guesses]:
+def _guesses_in_one_run(present: ArrayLike, absent: ArrayLike, seed: Seed) -> list[Guesses]:
     scores = Scores.of(present, absent)
     both = np.concatenate((scores.present, scores.absent))
-    order = np.random.default_rng(0).permutation(len(both))
+    # It breaks ties. A fixed one would favour the same side in every call.
+    order = np.random.default_rng(seed).permutation(len(both))
     return guesses_of(both[order][None], (order < len(scores.present))[None])
 
 
@@ -108,14 +111,20 @@ def steinke_epsilon(tests: list[Guesses], delta: float, error: float) -> float:
 
 
 def steinke_bound(
-    present: ArrayLike, absent: ArrayLike, delta: float, confidence: float = 0.95
+    present: ArrayLike,
+    absent: ArrayLike,
+    delta: float,
+    confidence: float = 0.95,
+    *,
+    seed: Seed = None,
 ) -> float:
     """A lower bound on ε at `delta` that holds for any mechanism, from the canaries of one run.
 
-    Assumes that an independent fair coin decided whether each canary was present.
+    Assumes that an independent fair coin decided whether each canary was present. Ties are broken
+    at random, by `seed`.
     """
     error = error_of(confidence, delta)
-    return steinke_epsilon(_guesses_in_one_run(present, absent), delta, error)
+    return steinke_epsilon(_guesses_in_one_run(present, absent, seed), delta, error)
 
 
 def _needed_chances(guesses: Guesses, mu: float, error: float) -> Iterator[float]:
@@ -131,7 +140,12 @@ def _needed_chances(guesses: Guesses, mu: float, error: float) -> Iterator[float
 
 
 def mahloujifar_bound(
-    present: ArrayLike, absent: ArrayLike, delta: float, confidence: float = 0.95
+    present: ArrayLike,
+    absent: ArrayLike,
+    delta: float,
+    confidence: float = 0.95,
+    *,
+    seed: Seed = None,
 ) -> float:
     """A lower bound on ε at `delta` from one run, if the mechanism's trade-off curve is Gaussian.
 
@@ -140,7 +154,7 @@ def mahloujifar_bound(
     """
     error = error_of(confidence, delta)
     limits.check_delta(delta)
-    tests = _guesses_in_one_run(present, absent)
+    tests = _guesses_in_one_run(present, absent, seed)
 
     def refutes(guesses: Guesses, mu: float) -> bool:
         available = guesses.each / guesses.canaries

@@ -103,16 +103,27 @@ class ColumnReader:
             return None
 
     def _mark(self, name: str, texts: _Texts, numbers: NumberTexts) -> Mark:
+        """Other cells may settle how to read "1,234", but their absence must then lead to a refusal.
+
+        If it led to another reading, one private cell would change every row's features.
+        """
         if self.decimal:
             return self.decimal
-        if marks := numbers.settled_marks():  # with both, the rarer one is then reported as wrong
-            return max(sorted(marks), key=lambda mark: texts.counts[numbers.fits[mark]].sum())
-        unclear = numbers.holding(",") | (numbers.holding(".") & (self.cells.delimiter == ";"))
-        row = texts.first_row(unclear & numbers.fits["point"])
-        if row is None:
-            return "point"
-        if len(self._marks_in_file) == 1:
-            return min(self._marks_in_file)
+        fits_both = numbers.fits["point"] & numbers.fits["comma"]
+        with_point, with_comma = (
+            texts.first_row(fits_both & numbers.holding(each)) for each in ".,"
+        )
+        row = with_point if with_comma is None else with_comma
+        if row is None:  # if cells need both marks, the rarer kind is then reported as wrong
+            return max(numbers.fits, key=lambda mark: texts.counts[numbers.fits[mark]].sum())
+        marks = numbers.settled_marks()
+        # Except between semicolons, a lone point is always a decimal point.
+        if with_point is not None and self.cells.delimiter != ";":
+            marks.add("point")
+        if with_comma is not None or self.cells.delimiter == ";":
+            marks |= self._marks_in_file
+        if len(marks) == 1:
+            return marks.pop()
         raise self.cells.refuse(
             row,
             name,

@@ -23,6 +23,7 @@ WORKBOOK_SUFFIXES = ".xlsx", ".xlsm", ".xls", ".xlsb", ".ods"
 TABLE_SUFFIXES = *TEXT_SUFFIXES, *WORKBOOK_SUFFIXES, ".parquet", ".pq"
 
 _DELIMITERS = "\t;|,"  # the comma comes last, since it may be the decimal mark
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # nearly any bytes are valid in the last
 _OPENING_BYTES = 1 << 22
 
 
@@ -81,13 +82,12 @@ def _parse(
 
 def read_text(path: Path, header: list[str] | None = None) -> Cells:
     """Delimited text. With `header`, the file has none of its own."""
-    match = charset_normalizer.from_path(
-        path, cp_isolation=["utf_8", "utf_16", "utf_16_le", "cp1252"], threshold=1
-    ).best()
+    matches = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=1)
+    match = min(matches, key=lambda each: each.encoding == "cp1252", default=None)
     if match is None:
         raise Refusal(f"{path.name} is not text in UTF-8, UTF-16 or Windows-1252.")
     content = str(match).encode()
-    del match
+    del match, matches
     opening = content[:_OPENING_BYTES].decode(errors="ignore")
     by_delimiter = {delimiter: _opening_rows(opening, delimiter) for delimiter in _DELIMITERS}
     delimiter = max(by_delimiter, key=lambda each: _rows_that_agree(by_delimiter[each]))

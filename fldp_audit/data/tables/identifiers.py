@@ -12,6 +12,7 @@ _NAMING = re.compile(
     r"\b(id|ids|identifier|uuid|guid|ssn|mrn|nhs|iban|passport|email|e mail|phone|name|surname"
     r"|(patient|account|record|customer|row|case|serial|card) (no|nr|num|number))\b"
     r"|(patient|person|customer|user|subject|account|record)id$|^(index|unnamed 0)$"
+    r"|^(patient|person|customer|user|subject|account|member)$"
 )
 _FEWEST_VALUES = 20
 
@@ -22,7 +23,7 @@ def identifier_reason(name: str, column: Column, cells: pa.ChunkedArray) -> str 
     is_named = bool(_NAMING.search(words))
     if isinstance(column, Categories):
         rows, distinct = int((column.codes >= 0).sum()), len(column.keys)
-        nearly_unique = distinct > rows / 2
+        nearly_unique = distinct > rows / 2 or distinct > max(rows / 5, 100)
     else:
         values = column.values[~np.isnan(column.values)]
         opening = values[:1000]
@@ -37,7 +38,7 @@ def identifier_reason(name: str, column: Column, cells: pa.ChunkedArray) -> str 
     if distinct < min(_FEWEST_VALUES, max(rows, 5)):
         return None
     if nearly_unique:
-        return "nearly every row has a value of its own"
+        return "its values are nearly as many as the rows"
     if is_named and distinct > min(rows / 50, 500):
         return "its name says so, and it has many different values"
     return None

@@ -122,3 +122,27 @@ def test_public_facts_cost_nothing(clinic_options):
         < unknown.clients[0].noise_multiplier
         < 1.2 * known.clients[0].noise_multiplier
     )
+
+
+def test_public_sizes_do_not_follow_private_values():
+    def sizes(labels, people, **options):
+        frame = pd.DataFrame({"x": 0.5, "label": labels, "person": people})
+        return Setup(Study(data=frame, clients=4, person_column="person", **options)).shape.units
+
+    labels, people = np.arange(400) % 3, np.arange(400) // 2
+    assert sizes(labels, people, partition="dirichlet") == sizes(
+        np.sort(labels), people, partition="dirichlet"
+    )
+    assert sizes(labels, people, max_records=100) == sizes(
+        np.r_[labels, [0] * 50], np.r_[people, [7] * 50], max_records=100
+    )
+    with pytest.raises(Refusal, match="Only one person has the class '9'"):
+        sizes(np.r_[9, 9, labels[2:]], people)
+
+
+def test_a_test_set_joins_nobodys_rows():
+    x, y = np.zeros((60, 2, 2)), np.arange(60) % 2
+    setup = Setup(
+        Study(data={"x": x, "y": y, "person": np.arange(60) // 2, "x_test": x, "y_test": y})
+    )
+    assert setup.records(()).rows_of(np.concatenate(setup.holdings))[0].max() < 60

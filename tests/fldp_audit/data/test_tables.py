@@ -131,6 +131,7 @@ def test_values(tmp_path, write_csv, cells, options, values):
     [
         (["3", "1,234", "2,500", "4"], {}, r"row 3 of one.csv, column 'value': '1,234'.*--decimal"),
         (["3", "4", "1.234", "2.500"], {"delimiter": ";"}, r"row 4 .*'1.234'.*--decimal"),
+        (["4.217", "3.001", "1,5", "2.500"], {}, "--decimal"),
         (["01/01/2024", "01/02/2024"] * 2, {}, r"row 3 .*--date-order"),
         (["13/01/2024", "14/01/2024", "01/13/2024", "15/01/2024"], {}, r"row 4 .*not a date"),
         (["1", "2", "3", "<5"], {}, r"row 5 .*'<5' is not a number"),

@@ -1,6 +1,7 @@
 """Every backend's clipped sum, against Opacus and against plain autograd on each record."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -10,9 +11,10 @@ from torch import nn
 
 from fldp_audit import Refusal
 from fldp_audit.engine import Trainer
-from fldp_audit.engine.backend import cross_entropy_gradient
+from fldp_audit.engine.backend import clip_factors, cross_entropy_gradient
 from fldp_audit.engine.layerwise import ContiguousLayerwise, Layerwise
 from fldp_audit.engine.layout import Layout
+from fldp_audit.engine.record_gradients import Explicit, Products
 from fldp_audit.engine.reference import OpacusReference
 from fldp_audit.engine.sampling import Batch
 from fldp_audit.engine.stacked import Stacked
@@ -258,3 +260,45 @@ def test_opacus_is_refused_where_its_norms_would_be_wrong():
 
 def test_the_papers_network_has_its_size():
     assert Layout(BUILT_IN["cnn"]((1, 28, 28), 10)).size == 1_199_882
+
+
+def first_mean(model, x):
+    if not hasattr(model, "centre"):
+        model.centre = x.mean(0).detach()
+    return model.head(x - model.centre)
+
+
+def monitored():
+    model = with_layers(lambda m, x: m.head(x), seen=nn.Buffer(torch.zeros(6)))()
+    model.head.register_forward_pre_hook(
+        lambda _, inputs: model.seen.copy_(inputs[0][0].detach()) is None or None
+    )
+    return model
+
+
+@pytest.mark.parametrize(
+    ("factory", "cause"),
+    [
+        (with_layers(first_mean), "keeps state"),
+        (monitored, "keeps state"),
+        (with_layers(lambda m, x: m.head(x - x.mean(0) if len(x) >= 64 else x)), "mixes"),
+    ],
+)
+def test_leaks_that_a_small_probe_of_a_copy_would_miss(factory, cause):
+    with pytest.raises(Refusal, match=cause):
+        Trainer(factory(), (6,), CLASSES)
+
+
+def test_a_model_that_may_mix_by_chance_sees_one_record_at_a_time():
+    model = with_layers(lambda m, x: m.head(x.flip(0) if random.random() < 1e-9 else x))()
+    assert Trainer(model, (6,), CLASSES).backend in (Vectorised, RecordByRecord)
+
+
+def test_round_off_never_lets_a_gradient_past_the_clip_norm():
+    spiky = torch.ones(2, 3_000_000)
+    spiky[:, 0] = 4000
+    inputs = torch.rand(200, 1, 4096) + 1e-4 * torch.randn(200, 2, 4096)
+    outputs = torch.randn(200, 1, 8) * torch.tensor([1.0, -1.0])[:, None]
+    for gradients in Explicit(spiky), Products(outputs, inputs):
+        exact = type(gradients)(*(each.double() for each in gradients)).written_out().norm(dim=1)
+        assert (exact * clip_factors(gradients.squared_norms(), 1e-6)).max() <= 1e-6

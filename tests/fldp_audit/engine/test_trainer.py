@@ -154,3 +154,16 @@ def test_the_callers_generator_and_threads_are_left_alone():
     )
     assert torch.get_rng_state().equal(state)
     assert torch.get_num_threads() == threads
+
+
+@pytest.mark.parametrize("rate", [0.1, 1])
+def test_one_models_nan_never_reaches_another_in_its_stack(rate):
+    trainer, x = Trainer(nn.Linear(3, 2), (3,), 2), torch.ones(100, 3)
+    x[0] = torch.nan
+    cohort = Cohort.of(
+        [np.arange(60), np.arange(60, 100)], sample_rate=rate, noise_multiplier=0, steps=[30, 20]
+    )
+    weights = trainer.train_all(
+        torch.zeros(8), Records(x, torch.arange(100) % 2), cohort, Recipe(0.1)
+    )
+    assert weights.isfinite().all(dim=1).tolist() == [False, True]

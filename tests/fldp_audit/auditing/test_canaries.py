@@ -1,0 +1,174 @@
+"""The audit of our own trainer. An honest case raises a false alarm at most once in 1,000 seeds."""
+
+import math
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+import torch
+
+import fldp_audit
+from fldp_audit.auditing import canaries, referee
+from fldp_audit.engine import record_gradients, sampling, stacked, trainer, vetting
+from fldp_audit.engine.randomness import SecureRandom
+from fldp_audit.federation import rounds
+from fldp_audit.federation.plan import Plan
+
+CELLS = [
+    (trust, unit)
+    for trust in ("local", "distributed", "central")
+    for unit in ("record", "person", "client")
+]
+
+
+@pytest.fixture
+def audited(tmp_path, monkeypatch, clinic):
+    """Audits by a number of trials, so that a slow machine gets the same result."""
+    monkeypatch.setattr(fldp_audit.api, "write_report", lambda _: None)
+    monkeypatch.setattr(referee, "_SECONDS", 1e4)
+
+    def audit(
+        trust="local", unit="record", *, trials=40_000, observer=(), shortfall=False, **options
+    ):
+        monkeypatch.setattr(referee, "_TRIALS", trials)
+        if not shortfall:
+            monkeypatch.setattr(canaries, "_shortfall", lambda *_: None)
+        data = options.pop("data", pd.DataFrame(clinic[1], columns=clinic[0]))
+        roles = {
+            "label": "ill",
+            "drop": ["site", "patient"],
+            "person_column": "patient" if unit == "person" else None,
+        }
+        settings = {"epsilon": 5, "rounds": 6, "clients": 4, "batch_size": 20, "local_steps": 1} | (
+            roles if isinstance(data, pd.DataFrame) else {}
+        )
+        run = fldp_audit.train(
+            data=data, out=tmp_path / "run", trust=trust, unit=unit, **settings | options
+        )
+        strongest = "server" if trust == "local" else "client"
+        return fldp_audit.audit(
+            run.folder, data=data, attack="canary", observer=observer or strongest
+        )
+
+    return audit
+
+
+@pytest.mark.parametrize(("trust", "unit"), CELLS)
+def test_honest_training_is_audited_close_to_its_claim(audited, trust, unit):
+    found = audited(trust, unit, trials=1_000_000, clients_per_round=3)
+    finding = found.headline
+    assert found.verdict == "no-violation-found"
+    assert (
+        0.4 * finding.claimed_epsilon
+        < finding.epsilon_lower_bound
+        < finding.epsilon_mechanism_bound
+    )
+    assert 0.9 < finding.epsilon_mechanism_bound / finding.claimed_epsilon < 1.01
+
+
+@pytest.mark.parametrize(("trust", "unit"), CELLS)
+def test_without_its_noise_each_cell_is_a_violation(audited, monkeypatch, trust, unit):
+    monkeypatch.setattr(SecureRandom, "fill_normal", lambda _, out, scale=1: out.fill(0))
+    found = audited(trust, unit, epsilon=3)
+    assert found.verdict == "violation"
+    assert found.headline.epsilon_lower_bound > found.headline.claimed_epsilon
+
+
+def unclipped(squares, clip_norm):
+    return torch.ones_like(squares)
+
+
+def forgetful(plan, client, honest=Plan.round_event):
+    return honest(replace(plan, colluders=0, dropouts=0), client)
+
+
+def each_row_in_full(records, *arguments, honest=sampling.Records.padded):
+    rows, shares = honest(records, *arguments)
+    return rows, shares.ceil()
+
+
+def more_often(random, chance, shape, honest=SecureRandom.coins):
+    return honest(random, chance * 1.5, shape)
+
+
+@pytest.mark.parametrize(
+    ("trust", "unit", "fault", "options"),
+    [
+        ("local", "record", (stacked, "clip_factors", unclipped), {}),
+        ("local", "record", (SecureRandom, "coins", more_often), {}),
+        ("local", "person", (sampling.Records, "padded", each_row_in_full), {}),
+        ("local", "client", (rounds, "clip_factors", unclipped), {}),
+        ("distributed", "record", (Plan, "round_event", forgetful), {"colluders": 2}),
+        ("distributed", "person", (sampling.Records, "padded", each_row_in_full), {}),
+        ("distributed", "client", (Plan, "round_event", forgetful), {"dropouts": 1}),
+        (
+            "central",
+            "record",
+            (Plan, "server_noise", lambda plan, honest=Plan.server_noise: 0.8 * honest(plan)),
+            {},
+        ),
+        ("central", "person", (sampling.Records, "padded", each_row_in_full), {}),
+        ("central", "client", (SecureRandom, "coins", more_often), {"clients_per_round": 2}),
+    ],
+)
+def test_the_canaries_catch_a_planted_fault_in_each_cell(
+    audited, monkeypatch, trust, unit, fault, options
+):
+    if fault[0] is stacked:  # so that vetting does not pass over the broken backend
+        monkeypatch.setattr(vetting, "_is_exact", lambda *_: True)
+    monkeypatch.setattr(*fault)
+    assert audited(trust, unit, trials=100_000, **options).headline.violation
+
+
+def test_faults_that_only_the_real_model_has(audited, monkeypatch):
+    def noise_without_the_last_layer(*arguments, honest=trainer._noise):
+        for noise in honest(*arguments):
+            noise[:, 1:][:, -10:] = 0
+            yield noise
+
+    monkeypatch.setattr(vetting, "_is_exact", lambda *_: True)
+    monkeypatch.setattr(trainer, "_noise", noise_without_the_last_layer)
+    monkeypatch.setattr(
+        record_gradients,
+        "clip_factors",
+        lambda squares, clip_norm: (2 * clip_norm * squares.rsqrt()).clamp(max=1),
+    )
+    found = audited(data="digits", model="small-cnn", rounds=1)
+    assert not found.headline.violation
+    assert [check.passed for check in found.checks] == [False, False]
+    assert found.verdict == "violation"
+
+
+def test_weaker_observers_learn_less_and_the_gap_adds_up(audited):
+    found = audited(
+        observer=["server", "client", "public"],
+        trials=300_000,
+        shortfall=True,
+        local_steps=4,
+        momentum=0.5,
+        accountant="rdp",
+    )
+    server, client, public = found.findings
+    assert found.verdict == "no-violation-found"
+    assert server.auc > client.auc > 0.5 < public.auc < server.auc
+    assert server.detectable_noise_shortfall < client.detectable_noise_shortfall
+    for finding in found.findings:
+        assert min(vars(finding.gap).values()) > 0
+        assert finding.epsilon_lower_bound + sum(vars(finding.gap).values()) == pytest.approx(
+            finding.claimed_epsilon
+        )
+
+
+def test_a_trusted_servers_view_is_exposed_and_is_no_violation(audited):
+    found = audited("central", observer="server", trials=2_000_000)
+    assert (found.headline.claimed_epsilon, found.verdict) == (math.inf, "no-violation-found")
+    assert found.headline.epsilon_lower_bound > 5
+
+
+def test_no_privacy_is_no_claim(audited):
+    found = audited(epsilon=None, no_privacy=True)
+    assert (found.verdict, found.checks, found.headline.epsilon_mechanism_bound) == (
+        "no-claim",
+        [],
+        None,
+    )
