@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -19,7 +20,6 @@ from fldp_audit.errors import Refusal
 
 _LINES = 1500
 _LARGEST_EPSILON = 700.0  # its exponential still fits a float
-_RATES_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -83,24 +83,38 @@ class TradeOff:
         rates = np.asarray(fpr, dtype=float)
         if not ((rates >= 0) & (rates <= 1)).all():
             raise Refusal(f"A false positive rate must be from 0 to 1, not {fpr!r}.")
-        slopes, flat = np.exp(self.epsilons), rates.reshape(-1, 1)
-        best = [
-            np.minimum(self.deltas + slopes * some, 1 - (1 - self.deltas - some) / slopes).min(
-                axis=1
-            )
-            for some in np.array_split(flat, len(flat) // _RATES_AT_ONCE + 1)
-        ]
-        return np.minimum(np.concatenate(best) * (1 + ROUNDING), 1).reshape(rates.shape)
+        # Every line is a bound, so picking one that is not quite the lowest is still safe.
+        slopes, deltas, starts = self._envelope
+        steep = np.searchsorted(starts, rates, "right") - 1
+        flat = np.searchsorted(deltas + slopes * starts, 1 - rates, "right").clip(1, None) - 1
+        best = np.minimum(
+            deltas[steep] + slopes[steep] * rates, 1 - (1 - deltas[flat] - rates) / slopes[flat]
+        )
+        return np.asarray(np.minimum(best * (1 + ROUNDING), 1))
+
+    @cached_property
+    def _envelope(self) -> tuple[Floats, Floats, Floats]:
+        """The lines that are lowest somewhere, steepest first, and the FPR from which each is."""
+        lines: list[tuple[float, float, float]] = []
+        for slope, delta in zip(
+            np.exp(self.epsilons[::-1]).tolist(), self.deltas[::-1].tolist(), strict=True
+        ):
+            if lines and slope == lines[-1][0]:
+                continue
+            start = 0.0
+            while (
+                lines and (start := (delta - lines[-1][1]) / (lines[-1][0] - slope)) <= lines[-1][2]
+            ):
+                lines.pop()
+            lines.append((slope, delta, start if lines else 0.0))
+        slopes, deltas, starts = np.array(lines).T
+        return slopes, deltas, starts
 
     def _corners(self) -> tuple[Floats, Floats]:
         """Corners of a polyline above the ROC curve, from FPR 0 to the curve's axis of symmetry."""
-        slopes, middle = np.exp(self.epsilons), (1 - self.advantage) / 2
-        probes = np.append(0, special.ndtr(np.linspace(-30, 0, 3000)) * 2 * middle)
-        lowest = (self.deltas + slopes * probes[:, None]).argmin(axis=1)
-        lines = np.unique(np.append(lowest, 0))[::-1]
-        slopes, deltas = slopes[lines], self.deltas[lines]
-        fpr = np.concatenate(([0], np.clip(-np.diff(deltas) / np.diff(slopes), 0, 1), [middle]))
-        return fpr, np.append(deltas[0], deltas + slopes * fpr[1:])
+        slopes, deltas, starts = self._envelope
+        middle = (1 - self.advantage) / 2
+        return np.append(starts, middle), np.append(deltas + slopes * starts, 1 - middle)
 
     def gaussian_fit(self, slack: float = 1e-10) -> GaussianFit:
         """The least μ whose curve covers this one up to `slack`. No limit theorem is involved.

@@ -9,7 +9,7 @@ import numpy as np
 from fldp_audit.accountants import PrvAccountant, SampledGaussian, TradeOff
 from fldp_audit.accountants.prv.compose import epsilon_bracket
 from fldp_audit.auditing.estimators.independent import Tally
-from fldp_audit.auditing.estimators.mechanism import epsilon_from_rates, room_left
+from fldp_audit.auditing.estimators.mechanism import epsilon_from_rates, room_left, rooms
 from fldp_audit.auditing.estimators.scores import Scores
 from fldp_audit.auditing.findings import CONFIDENCE, Finding, Gap
 from fldp_audit.auditing.twin import Twin, twin_trainer
@@ -107,10 +107,26 @@ def _shortfall(twin: Twin, stated: TradeOff, runs_a_side: int, error: float) -> 
     return detectable_shortfall(is_caught)
 
 
+def _promising_tests(twin: Twin, runs_a_side: int, delta: float) -> list[int]:
+    """For each of the two bounds, the test that will do best if the twin is honest."""
+    signal = twin.signal()
+    honest, noisier = (
+        replace(signal, noise=signal.noise * factor).curve(twin.observations)
+        for factor in (1, 1.05)
+    )
+    expected = Tally.unlucky(honest.tpr, runs_a_side).rates(0.5)
+    return [
+        int(((expected.tpr - delta) / expected.fpr).argmax()),
+        int(rooms(expected, noisier).argmin()),
+    ]
+
+
 def _judge(
     twin: Twin, scores: Scores, claim: Guarantee, share: float, false_alarm_rate: float
 ) -> Finding:
     tally, trials = Tally.of(scores), len(scores.present) + len(scores.absent)
+    if math.isfinite(claim.training_epsilon):
+        tally = tally.favouring(_promising_tests(twin, len(scores.absent), claim.delta))
     shown = tally.rates(share * (1 - CONFIDENCE))
     lower_bound, claimed = shown.epsilon(claim.delta), claim.training_epsilon
     finding = Finding(

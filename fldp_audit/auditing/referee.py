@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import time
 from dataclasses import replace
 
 from fldp_audit.attacks import MembershipAttack
@@ -28,7 +29,7 @@ from fldp_audit.workers import Workers, workers_at
 
 # The defaults aim below their promises of a minute (or the training's time) and of ten minutes.
 _SECONDS, _SHARE_OF_TRAINING, _THOROUGH_SECONDS = 40.0, 0.7, 480.0
-_TRIALS = 3_000_000
+_TRIALS = 8_000_000
 _TIME_SHARES: dict[Family, float] = {"canary": 0.35, "membership": 0.5, "property": 0.15}
 _CHEAP_TRAINING_SECONDS = 4.0
 _NOISE_CHECK_SHARE = 0.1  # of the false-alarm rate
@@ -101,28 +102,12 @@ def _examine(
         each: total * _TIME_SHARES[each] / sum(map(_TIME_SHARES.__getitem__, families))
         for each in families
     }
+    started = time.monotonic()
     has_claim = math.isfinite(run.worst_guarantee("public").epsilon)
     findings: list[Finding] = []
     checks: list[Check] = []
     skipped: list[str] = []
 
-    if "canary" in families:
-        if has_claim:
-            checks = [
-                check_noise(run.bench, _NOISE_CHECK_SHARE * FALSE_ALARM_RATE),
-                check_clipping(run.bench, run.final),
-            ]
-        findings += audit_canaries(
-            run.plan,
-            run.ledger,
-            observers,
-            seconds=seconds["canary"],
-            most_trials=MAX_TRIALS if options.thorough or options.audit_seconds else _TRIALS,
-            false_alarm_rate=(1 - _NOISE_CHECK_SHARE) * FALSE_ALARM_RATE,
-            device=run.bench.setup.study.device,
-            workers=workers,
-            progress=progress,
-        )
     if "membership" in families:
         try:
             found, exposure, skipped = audit_membership(
@@ -151,6 +136,23 @@ def _examine(
             )
         except Skipped as reason:
             skipped.append(str(reason))
+    if "canary" in families:  # last, so that they get the time that is left
+        if has_claim:
+            checks = [
+                check_noise(run.bench, _NOISE_CHECK_SHARE * FALSE_ALARM_RATE),
+                check_clipping(run.bench, run.final),
+            ]
+        findings[:0] = audit_canaries(
+            run.plan,
+            run.ledger,
+            observers,
+            seconds=max(seconds["canary"], started + total - time.monotonic()),
+            most_trials=MAX_TRIALS if options.thorough or options.audit_seconds else _TRIALS,
+            false_alarm_rate=(1 - _NOISE_CHECK_SHARE) * FALSE_ALARM_RATE,
+            device=run.bench.setup.study.device,
+            workers=workers,
+            progress=progress,
+        )
     return replace(conclude(findings, checks, has_claim=has_claim), skipped=skipped)
 
 

@@ -47,7 +47,12 @@ def show_table(
         # A header may wrap, but a number or a name should not.
         one_word = all(" " not in cell and len(cell) <= _LONGEST_WORD for cell in column[1:])
         width = max(map(len, " ".join(column).split(" "))) if cramped and one_word else None
-        table.add_column(Text(column[0]), justify="left" if place in left else "right", overflow="fold", width=width)
+        table.add_column(
+            Text(column[0]),
+            justify="left" if place in left else "right",
+            overflow="fold",
+            width=width,
+        )
     for row in cells:
         table.add_row(*(Text(cell, VERDICT_STYLES.get(cell, "")) for cell in row))
     console.print()

@@ -2,7 +2,8 @@
 
 import math
 import secrets
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
@@ -10,17 +11,17 @@ from typing import Self
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fldp_audit.engine.backend import Backend, OutputGradient, cross_entropy_gradient
+from fldp_audit.engine.cohort import Cohort
 from fldp_audit.engine.layout import Layout
 from fldp_audit.engine.randomness import SecureRandom
 from fldp_audit.engine.sampling import Batch, Indices, Records, gathered_batches, masked_batches
 from fldp_audit.engine.threads import on_all_cores, torch_seeded
 from fldp_audit.engine.vetting import Engine, choose_backend
 
-_STACK_VALUES = 1 << 19  # weights and batch values in one stack, so that it stays in cache
 _MASKED_ROWS = 4  # people with more rows than this would make a masked batch mostly padding
 _SMALL_WORK = 1 << 22  # multiplications
 _LARGEST_KEPT_BLOCK = 31 << 20
@@ -37,50 +38,8 @@ class Recipe:
     clip_norm: float | None = None  # None trains without clipping or noise
 
 
-@dataclass(frozen=True)
-class Cohort:
-    """Models that train side by side. Model i has the units `units[starts[i] :][: sizes[i]]`."""
-
-    units: Indices
-    starts: Indices
-    sizes: Indices
-    sample_rates: NDArray[np.float64]
-    noise_multipliers: NDArray[np.float64]
-    steps: Indices
-
-    @classmethod
-    def of(
-        cls,
-        units: Sequence[Indices] | Indices,
-        *,
-        sample_rate: ArrayLike,
-        noise_multiplier: ArrayLike,
-        steps: ArrayLike,
-    ) -> Self:
-        """`units` has one array of unit numbers for each model; the rest one value or one each."""
-        if isinstance(units, np.ndarray):
-            flat, sizes = units.reshape(-1), np.full(len(units), units.shape[1])
-        else:
-            flat, sizes = np.concatenate(units), np.array([len(own) for own in units])
-        return cls(
-            flat,
-            np.cumsum(sizes) - sizes,
-            sizes,
-            np.full(len(sizes), sample_rate, dtype=float),
-            np.full(len(sizes), noise_multiplier, dtype=float),
-            np.full(len(sizes), steps, dtype=np.int64),
-        )
-
-    def __len__(self) -> int:
-        return len(self.sizes)
-
-    def __getitem__(self, models: Indices | slice) -> Self:
-        return type(self)(self.units, *(each[models] for each in list(vars(self).values())[1:]))
-
-    @property
-    def mostly_drawn(self) -> bool:
-        """Whether it is cheaper to compute every record and mask than to gather those drawn."""
-        return bool(self.sizes.max() <= 4 + 2 * (self.sizes * self.sample_rates).max())
+def select(rows: Tensor, which: Indices) -> Tensor:
+    return rows.index_select(0, torch.from_numpy(which).to(rows.device))
 
 
 def _noise(random: SecureRandom, out: Tensor, deviations: Tensor, steps: int) -> Iterator[Tensor]:
@@ -141,10 +100,7 @@ class Trainer:
     def _batches(self, records: Records, cohort: Cohort, random: SecureRandom) -> Iterator[Batch]:
         steps = int(cohort.steps.max())
         if self.backend.stacks and cohort.mostly_drawn and records.most_rows <= _MASKED_ROWS:
-            place = np.arange(cohort.sizes.max())
-            units = cohort.units.take(cohort.starts[:, None] + place, mode="clip")
-            units[place >= cohort.sizes[:, None]] = -1
-            return masked_batches(records, units, cohort.sample_rates, steps, random)
+            return masked_batches(records, cohort.padded_units, cohort.sample_rates, steps, random)
         own = [cohort.units[at : at + n] for at, n in zip(cohort.starts, cohort.sizes, strict=True)]
         return gathered_batches(records, own, cohort.sample_rates, steps, random)
 
@@ -157,8 +113,7 @@ class Trainer:
         random, fewest_steps = SecureRandom(), int(cohort.steps.min())
         weights = start.expand(len(cohort), -1).clone(memory_format=torch.contiguous_format)
         velocity = torch.zeros_like(weights) if recipe.momentum else None
-        # The expected batch size: the real one is private.
-        step_sizes = column(-recipe.learning_rate / (cohort.sample_rates * cohort.sizes))
+        step_sizes = column(-recipe.learning_rate / cohort.batch_sizes)
         deviations = column(cohort.noise_multipliers * (recipe.clip_norm or 0))
         noise = _noise(random, torch.empty_like(weights), deviations, int(cohort.steps.max()))
         with self._borrow(training=True) as backend:
@@ -177,20 +132,6 @@ class Trainer:
                 weights.addcmul_(direction, step_sizes)
         return weights
 
-    def _stacks(self, cohort: Cohort) -> list[Indices]:
-        """Groups of models of like cost, the dearest first."""
-        batches = cohort.sizes * cohort.sample_rates
-        order = np.argsort(-(batches + 1) * cohort.steps, kind="stable")
-        if not self.backend.stacks:
-            return list(order[:, None])
-        values = self.layout.size + (batches + 2) * math.prod(self.input_shape)
-        stacks = []
-        while len(order):
-            stack = order[: max(int(_STACK_VALUES / values[order[:64]].max()), 1)]
-            stacks.append(stack)
-            order = order[len(stack) :]
-        return stacks
-
     def train(
         self, start: Tensor, records: Records, cohort: Cohort, recipe: Recipe
     ) -> Iterator[tuple[Indices, Tensor]]:
@@ -201,18 +142,22 @@ class Trainer:
         neighbours in which one unit is blanked. Assumes that `sizes` and `start` are public.
         """
 
-        def work(models: Indices) -> tuple[Indices, Tensor]:
-            own_start = start if start.ndim == 1 else start[models]
-            return models, self._train_stack(own_start, records, cohort[models], recipe)
+        def work(stack: tuple[Indices, Cohort]) -> tuple[Indices, Tensor]:
+            models, own = stack
+            own_start = start if start.ndim == 1 else select(start, models)
+            return models, self._train_stack(own_start, records, own, recipe)
 
+        # A model that cannot be stacked counts as too large for any stack.
+        parameters = self.layout.size if self.backend.stacks else sys.maxsize
+        stacks = cohort.stacks(parameters, math.prod(self.input_shape))
         if self.backend.stacks:
-            work_a_step = self.layout.size * float(cohort.sizes @ cohort.sample_rates)
-            yield from on_all_cores(work, self._stacks(cohort), small=work_a_step < _SMALL_WORK)
+            small = self.layout.size * cohort.batch_sizes.sum() < _SMALL_WORK
+            yield from on_all_cores(work, stacks, small=small)
             return
         # Dropout draws from torch's generator. If its masks were known, one record's presence
         # would shift those of all later records, and change their gradients too.
         with torch_seeded(secrets.randbits(63)):
-            yield from on_all_cores(work, self._stacks(cohort))
+            yield from on_all_cores(work, stacks)
 
     def train_all(self, start: Tensor, records: Records, cohort: Cohort, recipe: Recipe) -> Tensor:
         """`train`, with the weights of all models in one matrix."""

@@ -12,6 +12,7 @@ from fldp_audit.engine.backend import clip_factors
 from fldp_audit.engine.randomness import SecureRandom
 from fldp_audit.engine.record_gradients import squared_lengths
 from fldp_audit.engine.sampling import Indices
+from fldp_audit.engine.trainer import select
 from fldp_audit.federation.plan import Plan
 
 # Told of updates as they are sent: by federation, client, and the updates themselves.
@@ -71,7 +72,7 @@ class Clients:
     ) -> None:
         """Train the cohort from `start`, one vector or one each, and hand over its updates in groups."""
         for models, weights in self.trainer.train(start, self.records, cohort, self._recipe):
-            updates = weights.sub_(start if start.ndim == 1 else start[models])
+            updates = weights.sub_(start if start.ndim == 1 else select(start, models))
             if self.plan.local_work and self.plan.clip_norm:
                 updates = self._protect_whole(updates, clients[models], self.plan.clip_norm)
             receive(models, updates)
@@ -136,8 +137,13 @@ class Federations:
             total.index_add_(0, place, updates * scale[:, None])
 
         if len(clients):
-            start = weights[0] if self.count == 1 else weights[federations]
-            self.clients.send(start, self._cohort[chosen], clients, receive)
+            start = weights[0] if self.count == 1 else select(weights, federations)
+            self.clients.send(
+                start,
+                self._cohort if isinstance(chosen, slice) else self._cohort[chosen],
+                clients,
+                receive,
+            )
         if self._server_noise:
             total.add_(self.clients.noise_like(total), alpha=self._server_noise)
         return torch.add(

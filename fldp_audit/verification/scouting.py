@@ -64,7 +64,9 @@ def _twinned(noise: Floats, records: Indices) -> Placement | None:
         0.5, (len(noise) - 1) / 2, _BY_CHANCE / DIRECTIONS
     )
     partner, own = related.argmax(axis=1), np.arange(DIRECTIONS)
-    directions = np.flatnonzero(related[own, partner] & (partner < own) & (partner[partner] == partner))
+    directions = np.flatnonzero(
+        related[own, partner] & (partner < own) & (partner[partner] == partner)
+    )
     if not len(directions):
         return None
     left = np.sqrt(np.maximum(1 - correlation[own, partner] ** 2, 0)) + 1e-3

@@ -1,8 +1,8 @@
 """Confidence limits on a whole ROC curve, from independent trials."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from fldp_audit.accountants.losses import Floats
 from fldp_audit.auditing.estimators.scores import Scores, error_of, lower_limit, upper_limit
+
+_FAVOURED_SHARE = 0.8
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +77,12 @@ class Tally:
             return np.floor(np.maximum(each * rates - 1.2 * np.sqrt(each * rates * (1 - rates)), 0))
 
         return cls._one_way(each, each, hits_above)
+
+    def favouring(self, tests: Collection[int]) -> Self:
+        """Gives most of the error to these tests, which must have been chosen without the scores."""
+        shares = self.shares * (1 - _FAVOURED_SHARE)
+        np.add.at(shares, list(tests), _FAVOURED_SHARE / len(tests))
+        return replace(self, shares=shares)
 
     def rates(self, error: float) -> Rates:
         """Guarantee: with chance at least 1 - `error`, every one of the limits is right."""

@@ -8,23 +8,27 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from fldp_audit.accountants import PrvAccountant, SampledGaussian, TradeOff, limits
+from fldp_audit.accountants.losses import Floats
 from fldp_audit.accountants.search import smallest_passing
 from fldp_audit.auditing.estimators.independent import Rates, Tally
 from fldp_audit.auditing.estimators.scores import Scores, error_of
 
-_MOST_TESTS = 400
 _LEAST_NOISE, _MOST_NOISE = 0.02, 1e4
 
 
-def room_left(rates: Rates, curve: TradeOff) -> float:
-    """How far the curve lets an attack get, over how far this one got. Below 1, it is refuted."""
-    useful = np.flatnonzero(rates.tpr > rates.fpr)
-    if len(useful) > _MOST_TESTS:  # neighbouring tests say nearly the same
-        by_rate = useful[np.argsort(rates.fpr[useful])]
-        useful = by_rate[np.unique(np.geomspace(1, len(useful), 2 * _MOST_TESTS).astype(int)) - 1]
+def rooms(rates: Rates, curve: TradeOff) -> Floats:
+    """For each test, how far the curve lets an attack get over how far this one got."""
+    useful, room = rates.tpr > rates.fpr, np.full(len(rates.fpr), np.inf)
     chance = special.ndtri(rates.fpr[useful])
-    allowed = special.ndtri(curve.tpr(rates.fpr[useful])) - chance
-    return float((allowed / (special.ndtri(rates.tpr[useful]) - chance)).min(initial=np.inf))
+    room[useful] = (special.ndtri(curve.tpr(rates.fpr[useful])) - chance) / (
+        special.ndtri(rates.tpr[useful]) - chance
+    )
+    return room
+
+
+def room_left(rates: Rates, curve: TradeOff) -> float:
+    """Below 1, the curve is refuted."""
+    return float(rooms(rates, curve).min())
 
 
 def least_refuted_noise(room_at: Callable[[float], float], guess: float) -> float | None:
