@@ -7,19 +7,18 @@ from sklearn.preprocessing import PolynomialFeatures, StandardScaler
 
 from fldp_audit.attacks.protocol import Floats, Knowledge, MembershipAttack
 from fldp_audit.attacks.released_model import confidence
-from fldp_audit.attacks.updates import alignment, loss_change, standing_out
+from fldp_audit.attacks.updates import alignment, at_own_site, loss_change
 from fldp_audit.attacks.views import View
 
 
 def _signals(view: View, knowledge: Knowledge) -> Floats:
     """(signals, candidates)"""
     aligned, changed = alignment(view, knowledge), loss_change(view, knowledge)
-    best = aligned.z.argmax(axis=0)[None]
     return np.array(
         [
-            standing_out(aligned.z),
+            at_own_site(aligned, knowledge.sites),
             aligned.z.max(axis=0),
-            np.take_along_axis(changed.z, best, axis=0)[0],
+            at_own_site(changed, knowledge.sites),
             confidence(view.final, knowledge)[0],
             np.log(aligned.strength.mean(axis=0) + 1e-6),
         ]
@@ -43,7 +42,7 @@ class Learned(MembershipAttack):
             """
             others, sign = shadow[pairs != pair], 2.0 * included[pairs != pair, None] - 1
             excess, rise = signals - others.mean(axis=0), (others * sign).mean(axis=0)
-            return np.concatenate((signals, excess[:-1], rise[1:2])).T
+            return np.concatenate((signals, excess[:-1], rise[:1], rise[3:4])).T
 
         examples = np.concatenate(
             [calibrated(signals, pair) for signals, pair in zip(shadow, pairs, strict=True)]

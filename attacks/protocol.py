@@ -33,6 +33,7 @@ class Knowledge:
     trainer: Trainer
     features: Tensor  # of the candidates
     labels: Tensor
+    sites: NDArray[np.int64]  # the client that holds each, if it is a member
     clip_norm: float | None  # of each record's gradient
     shadows: Shadows
     _remembered: dict[Hashable, Any] = field(default_factory=dict, repr=False)

@@ -11,7 +11,7 @@ from scipy import special
 
 from fldp_audit.attacks.alignment import Aligner
 from fldp_audit.attacks.protocol import Floats, Knowledge, MembershipAttack
-from fldp_audit.attacks.released_model import log_odds
+from fldp_audit.attacks.released_model import log_odds, masked_mean
 from fldp_audit.attacks.views import PublicView, SeenRound, View
 
 
@@ -77,16 +77,19 @@ def loss_change(view: View, knowledge: Knowledge) -> Evidence:
     return knowledge.remember("loss change", view, lambda: _over_rounds(view, len(labels), measure))
 
 
-def standing_out(z: Floats) -> Floats:
-    """How far the best sender stands above the others, which did not train on the candidate."""
+def at_own_site(evidence: Evidence, sites: NDArray[np.int64]) -> Floats:
+    """How far each candidate's site stands above the others, which did not train on it."""
+    senders, z, _ = evidence
+    if senders is None:
+        return np.asarray(z[0])
+    is_own = senders[:, None] == sites
+    own = (z * is_own).sum(axis=0)
     if len(z) < 5:
-        return np.asarray(z.max(axis=0))
-    ordered = np.sort(z, axis=0)
-    variance = ordered[:-1].var(axis=0)
+        return np.asarray(own)
+    mean = masked_mean(z, ~is_own)
+    variance = masked_mean((z - mean) ** 2, ~is_own)
     # A few senders give a noisy spread, so it is drawn towards the usual one.
-    return np.asarray(
-        (ordered[-1] - ordered[:-1].mean(axis=0)) / np.sqrt(variance + np.median(variance) + 1e-30)
-    )
+    return np.asarray((own - mean) / np.sqrt(variance + np.median(variance) + 1e-30))
 
 
 class _OnUpdates(MembershipAttack):
@@ -96,7 +99,7 @@ class _OnUpdates(MembershipAttack):
     def evidence(self, view: View, knowledge: Knowledge) -> Evidence: ...
 
     def scores(self, view: View, knowledge: Knowledge) -> Floats:
-        return standing_out(self.evidence(view, knowledge).z)
+        return at_own_site(self.evidence(view, knowledge), knowledge.sites)
 
     def holders(self, view: View, knowledge: Knowledge) -> NDArray[np.int64] | None:
         senders, z, _ = self.evidence(view, knowledge)

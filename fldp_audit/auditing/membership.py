@@ -310,12 +310,12 @@ def audit_membership(
     )
     if len(run.plan.clients) == 1:
         observers = tuple(each for each in observers if each != "client")
-    effort = _effort(run, list(attacks.values()), observers, seconds / 2, workers.machines)
+    effort = _effort(run, list(attacks.values()), observers, 0.6 * seconds, workers.machines)
     candidates = _pick(run, effort.a_side, np.random.default_rng(run.bench.setup.study.seed))
-    shadow_seconds = seconds / 2 * any(attack.shadows_needed for attack in attacks.values())
+    shadow_seconds = 0.4 * seconds * any(attack.shadows_needed for attack in attacks.values())
     shadows = _train_shadows(run, candidates, effort, observers, shadow_seconds, workers, progress)
     clip_norm = None if run.plan.unit == "client" else run.plan.clip_norm
-    knowledge = Knowledge(run.bench.clients.trainer, *run.take(candidates.rows), clip_norm, shadows)
+    knowledge = Knowledge(run.bench.clients.trainer, *run.take(candidates.rows), candidates.clients, clip_norm, shadows)
 
     views = {
         observer: view_of(observer, run.plan, run.final, effort.rounds) for observer in observers
