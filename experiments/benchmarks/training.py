@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from fldp_audit.engine import Records, Trainer
+from fldp_audit.engine.trainer import keep_freed_memory
 from fldp_audit.experiments.benchmarks.timing import best_seconds, in_new_process, peak_megabytes
 from fldp_audit.experiments.benchmarks.workloads import CLASSES, WORKLOADS, Workload
 from fldp_audit.experiments.notebook import Notebook, Result, Table
@@ -56,6 +57,7 @@ def _contest(job: _Job, contestant: str, seconds: float) -> tuple[float, float]:
         workload.factory(workload.shape, classes).to(job.device),
         np.arange(size).reshape(job.clients, -1),
     )
+    keep_freed_memory()  # it helps Opacus as much as us
     before = peak_megabytes()
     if contestant == "ours":
         client = ClientPlan("client", job.rows, job.batch_size / job.rows, steps, 1.0)
@@ -181,7 +183,7 @@ def conduct(notebook: Notebook) -> list[Table]:
         **_jobs(notebook.quick),
         **{f"ten-times-{each}": each for each in ("rows", "clients", "rounds", "canaries")},
     }
-    seconds = 0.05 if notebook.quick else 3
+    seconds = 0.05 if notebook.quick else 1.5
     results = notebook.measure(
         parts,
         lambda _, part: (

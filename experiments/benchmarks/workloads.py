@@ -71,7 +71,7 @@ class Transformer(nn.Module):
         self.head = nn.Linear(_WIDTH, n_classes)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        places = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
+        places = torch.arange(tokens.shape[1], device=tokens.device).repeat(len(tokens), 1)
         logits: Tensor = self.head(
             self.blocks(self.words(tokens.long()) + self.places(places)).mean(dim=1)
         )

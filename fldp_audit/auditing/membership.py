@@ -315,7 +315,13 @@ def audit_membership(
     shadow_seconds = 0.4 * seconds * any(attack.shadows_needed for attack in attacks.values())
     shadows = _train_shadows(run, candidates, effort, observers, shadow_seconds, workers, progress)
     clip_norm = None if run.plan.unit == "client" else run.plan.clip_norm
-    knowledge = Knowledge(run.bench.clients.trainer, *run.take(candidates.rows), candidates.clients, clip_norm, shadows)
+    knowledge = Knowledge(
+        run.bench.clients.trainer,
+        *run.take(candidates.rows),
+        candidates.clients,
+        clip_norm,
+        shadows,
+    )
 
     views = {
         observer: view_of(observer, run.plan, run.final, effort.rounds) for observer in observers

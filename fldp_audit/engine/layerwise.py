@@ -1,14 +1,17 @@
 """Clipped gradients of any model whose parameters sit in layers, from one backward pass."""
 
 from collections import defaultdict
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.nn import functional
 
 from fldp_audit.engine import record_gradients
 from fldp_audit.engine.backend import OneModelBackend, OutputGradient
 from fldp_audit.engine.dropout import replace_dropout
+from fldp_audit.engine.products import LinearOfInput, is_large
 from fldp_audit.engine.record_gradients import RecordGradients
 from fldp_audit.engine.rules import layer_gradients
 from fldp_audit.engine.sampling import Batch
@@ -26,6 +29,7 @@ class Layerwise(OneModelBackend):
         super().__init__(model, output_gradient)
         self._calls: list[tuple[nn.Module, Tensor, GradientEdge]] = []
         self._activations = 0
+        self._needs_weight_gradients = False
         self._parameters = {name: self.model.get_parameter(name) for name in self.layout.shapes}
         self._spans = {id(p): self.layout.spans[name] for name, p in self._parameters.items()}
         self._weights: Tensor | None = None
@@ -35,8 +39,16 @@ class Layerwise(OneModelBackend):
             if any(parameter.requires_grad for parameter in layer.parameters(recurse=False)):
                 if next(layer.children(), None) is not None:
                     raise NotImplementedError("a container has parameters of its own")
+                if type(layer) is nn.Linear and "forward" not in vars(layer):
+                    layer.forward = partial(self._linear, layer)  # type: ignore[method-assign]
                 # Not a bound method: Opacus copies layers, and would copy this object with them.
                 layer.register_forward_hook(lambda *call: self._remember(*call), prepend=True)
+
+    def _linear(self, layer: nn.Linear, inputs: Tensor) -> Tensor:
+        if self._needs_weight_gradients or not is_large(inputs, layer.out_features):
+            return functional.linear(inputs, layer.weight, layer.bias)
+        outputs: Tensor = LinearOfInput.apply(inputs, layer.weight, layer.bias)
+        return outputs
 
     def _remember(self, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
         (only_input,) = inputs
@@ -63,7 +75,9 @@ class Layerwise(OneModelBackend):
         self._calls, self._activations = [], 0
 
     def add_plain(self, total: Tensor, chunk: Batch) -> None:
+        self._needs_weight_gradients = True
         super().add_plain(total, chunk)
+        self._needs_weight_gradients = False
         self._finish_pass(len(chunk.labels))
 
     def add_clipped(self, total: Tensor, chunk: Batch, clip_norm: float) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fldp_audit.engine.backend import clip_factors
+from fldp_audit.engine.products import product
 
 _GRAM_ROUND_OFF = 3e-7
 _BLOCK = 1024
@@ -65,7 +66,7 @@ class Products(NamedTuple):
 
     def add_to(self, total: Tensor, factors: Tensor) -> None:
         scaled = (self.outputs * factors[:, None, None]).flatten(0, 1)
-        total.view(scaled.shape[1], -1).addmm_(scaled.T, self.inputs.flatten(0, 1))
+        total += product(scaled.T, self.inputs.flatten(0, 1)).view(-1)
 
     def written_out(self) -> Tensor:
         if self.inputs.shape[2] < _VECTOR_WIDTH <= self.outputs.shape[2]:

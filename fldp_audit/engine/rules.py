@@ -12,8 +12,7 @@ from fldp_audit.engine.record_gradients import Explicit, Lookups, Products, Reco
 
 Gradients = Iterator[tuple[Tensor | None, RecordGradients]]
 
-# From this many multiplications a record, the library's own kernel beats patches and a product.
-_KERNEL_WORK = 4_000_000
+_MANY_POSITIONS = 64  # from here on, the library's kernel beats patches and a product
 
 
 def _by_position(values: Tensor) -> Tensor:
@@ -44,30 +43,58 @@ def _patches(layer: nn.Conv1d | nn.Conv2d, inputs: Tensor) -> Tensor:
     return patches.reshape(len(inputs), -1, width)
 
 
+def _side_by_side(layer: nn.Conv1d | nn.Conv2d, inputs: Tensor, outputs: Tensor) -> Tensor:
+    """Each record as a group of channels of one image, whose weight gradient is then one call."""
+
+    def one_image(values: Tensor) -> Tensor:
+        planes = values if values.ndim == 4 else values.unsqueeze(2)
+        return planes.permute(2, 3, 0, 1).contiguous().flatten(2)[None].permute(0, 3, 1, 2)
+
+    def in_two(values: Any, filler: int) -> tuple[int, ...]:
+        return (filler, *values)[-2:]
+
+    records, (channels_out, channels_in) = len(inputs), layer.weight.shape[:2]
+    kernels = inputs.new_empty(
+        records * channels_out, *in_two(layer.kernel_size, 1), channels_in
+    ).movedim(-1, 1)
+    geometry = (
+        in_two(layer.stride, 1),
+        in_two(layer.padding, 0),
+        in_two(layer.dilation, 1),
+        False,
+        (0, 0),
+    )
+    backward = torch.ops.aten.convolution_backward.default
+    gradients = backward(
+        one_image(outputs),
+        one_image(inputs),
+        kernels,
+        None,
+        *geometry,
+        records * layer.groups,
+        (False, True, False),
+    )
+    return in_storage_order(gradients[1]).view(records, -1)
+
+
 def _convolution(layer: nn.Conv1d | nn.Conv2d, inputs: Tensor, outputs: Tensor) -> Gradients:
-    if layer.groups != 1 or layer.padding_mode != "zeros" or isinstance(layer.padding, str):
+    if layer.padding_mode != "zeros" or isinstance(layer.padding, str):
         yield from _through_opacus(layer, inputs, outputs)
         return
-    by_position = _by_position(outputs.movedim(1, -1))
-    positions = by_position.shape[1]
-    heavy = positions * layer.weight.numel() > _KERNEL_WORK and positions > layer.out_channels
-    if heavy and inputs.is_cpu and isinstance(layer, nn.Conv2d):
-        settings = (
-            layer.stride,
-            layer.padding,
-            layer.dilation,
-            False,
-            (0, 0),
-            1,
-            (False, True, False),
-        )
-        backward = torch.ops.aten.convolution_backward.default
-        pairs = zip(outputs.split(1), inputs.split(1), strict=True)
-        each = [backward(*pair, layer.weight, None, *settings)[1].movedim(1, -1) for pair in pairs]
-        yield layer.weight, Explicit(torch.stack(each).flatten(1))
+    positions = outputs[0, 0].numel()
+    if layer.groups > 1 or (
+        inputs.is_cpu
+        and layer.in_channels > 1
+        and positions >= max(_MANY_POSITIONS, layer.out_channels)
+    ):
+        yield layer.weight, Explicit(_side_by_side(layer, inputs, outputs))
     else:
-        yield layer.weight, Products(by_position, _patches(layer, inputs)).cheapest()
-    yield layer.bias, Explicit(by_position.sum(dim=1))
+        yield (
+            layer.weight,
+            Products(_by_position(outputs.movedim(1, -1)), _patches(layer, inputs)).cheapest(),
+        )
+    if layer.bias is not None:
+        yield layer.bias, Explicit(outputs.flatten(2).sum(dim=2))
 
 
 def _embedding(layer: nn.Embedding, inputs: Tensor, outputs: Tensor) -> Gradients:
@@ -81,8 +108,8 @@ def _embedding(layer: nn.Embedding, inputs: Tensor, outputs: Tensor) -> Gradient
 
 def _group_norm(layer: nn.GroupNorm, inputs: Tensor, outputs: Tensor) -> Gradients:
     normalised = functional.group_norm(inputs, layer.num_groups, eps=layer.eps)
-    yield layer.weight, Explicit(_by_position((normalised * outputs).movedim(1, -1)).sum(dim=1))
-    yield layer.bias, Explicit(_by_position(outputs.movedim(1, -1)).sum(dim=1))
+    for parameter, terms in (layer.weight, normalised.mul_(outputs)), (layer.bias, outputs):
+        yield parameter, Explicit(terms.reshape(*terms.shape[:2], -1).sum(dim=2))
 
 
 def _layer_norm(layer: nn.LayerNorm, inputs: Tensor, outputs: Tensor) -> Gradients:

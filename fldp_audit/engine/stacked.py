@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fldp_audit.engine.backend import Backend, OutputGradient, clip_factors
 from fldp_audit.engine.layout import Layout
+from fldp_audit.engine.products import products
 from fldp_audit.engine.record_gradients import squared_lengths
 from fldp_audit.engine.sampling import Batch
 
@@ -47,10 +48,6 @@ def _stages(model: nn.Module, layout: Layout) -> list[_Dense | _Activation]:
     return stages
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    return left * right if left.shape[-1] == 1 else torch.bmm(left, right)
-
-
 def _squares(values: Tensor) -> Tensor:
     if values.shape[-1] == 1:
         return values.square()
@@ -77,7 +74,7 @@ class Stacked(Backend):
             if isinstance(stage, _Activation):
                 values.append(stage.apply(values[-1]))
             else:
-                values.append(_product(values[-1], weights[stage.weight].mT))
+                values.append(products(values[-1], weights[stage.weight].mT))
                 if stage.bias:
                     values[-1] += weights[stage.bias][:, None]
         return values
@@ -99,7 +96,7 @@ class Stacked(Backend):
             else:
                 layers.append((stage, values[index], gradient))
                 if index:
-                    gradient = _product(gradient, named[stage.weight])
+                    gradient = products(gradient, named[stage.weight])
 
         factors = batch.shares[:, :, None]
         if clip_norm is not None:
@@ -113,6 +110,6 @@ class Stacked(Backend):
                 layers = [(s, a.nan_to_num(0, 0, 0), g.nan_to_num(0, 0, 0)) for s, a, g in layers]
         for stage, inputs, outputs in layers:
             scaled = outputs * factors
-            totals[stage.weight].add_(_product(scaled.mT, inputs))
+            totals[stage.weight].add_(products(scaled.mT, inputs))
             if stage.bias:
                 totals[stage.bias].add_(scaled.sum(dim=1))

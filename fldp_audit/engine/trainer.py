@@ -24,7 +24,6 @@ from fldp_audit.engine.vetting import Engine, choose_backend
 
 _MASKED_ROWS = 4  # people with more rows than this would make a masked batch mostly padding
 _SMALL_WORK = 1 << 22  # multiplications
-_LARGEST_KEPT_BLOCK = 31 << 20
 _NOISE_AHEAD = 1 << 15
 _ROWS_EVALUATED_AT_ONCE = 1 << 17  # in input values
 
@@ -36,6 +35,14 @@ class Recipe:
     learning_rate: float
     momentum: float = 0.0
     clip_norm: float | None = None  # None trains without clipping or noise
+
+
+def keep_freed_memory() -> None:
+    """Once it has freed a block this large, glibc keeps smaller ones for reuse.
+
+    Until then it returns each step's activations to the system, and pays for them in page faults.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def select(rows: Tensor, which: Indices) -> Tensor:
@@ -72,9 +79,7 @@ class Trainer:
         self.backend = choose_backend(model, input_shape, outputs, output_gradient, engine)
         self.model, self.input_shape, self.outputs = model, input_shape, outputs
         self.layout = Layout(model)
-        # Once it has freed a block this large, glibc keeps smaller ones for reuse. Until then it
-        # returns each step's activations to the system, and page faults take a third of the time.
-        np.empty(_LARGEST_KEPT_BLOCK, np.uint8)
+        keep_freed_memory()
         self._output_gradient = output_gradient
         self._idle: list[Backend] = []
 

@@ -26,7 +26,9 @@ class NumberTexts:
 
     def __init__(self, texts: pa.Array) -> None:
         if pc.any(pc.match_substring_regex(texts, r"[^0-9.,eE+-]|-$|^[+-]?$")).as_py():
-            texts = pc.utf8_trim_whitespace(pc.replace_substring_regex(pc.utf8_normalize(texts, "NFKC"), _ORNAMENTS, ""))
+            texts = pc.utf8_trim_whitespace(
+                pc.replace_substring_regex(pc.utf8_normalize(texts, "NFKC"), _ORNAMENTS, "")
+            )
             texts = pc.replace_substring_regex(texts, r"^[−–-]\s*", "-")
             texts = pc.replace_substring_regex(texts, r"^\((.*)\)$|^(.*\d)-$", r"-\1\2")
         self.texts = texts
