@@ -33,7 +33,7 @@ class _Steps:
             if gain.sum() > 0:
                 gain = np.maximum(gain, gain.sum() * 1e-9)
                 shares = delta * gain / gain.sum()
-        return shares
+        return np.asarray(shares)
 
 
 class BasicComposition(Accountant):

@@ -48,7 +48,7 @@ def _sampled_log_moments(q: float, sigma: float, orders: Floats) -> Floats:
 def _two_point_log_moments(log_odds: Floats | float, up: Floats, down: Floats) -> Floats:
     """log(w exp(up) + (1 - w) exp(down)), where w has the given log odds."""
     moments = np.logaddexp(log_odds + up, down) - np.logaddexp(log_odds, 0)
-    return moments + 1e-14 * (1 + np.abs(log_odds) + up)
+    return np.asarray(moments + 1e-14 * (1 + np.abs(log_odds) + up))
 
 
 def renyi_divergence(event: Event, orders: Floats) -> Floats:

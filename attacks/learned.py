@@ -35,7 +35,7 @@ class Learned(MembershipAttack):
         included = knowledge.shadows.included[: len(shadow)]
         pairs = np.arange(len(shadow)) // 2
 
-        def calibrated(signals: Floats, pair: int) -> Floats:
+        def calibrated(signals: Floats, pair: int | np.integer) -> Floats:
             """Beside each signal, its usual value and its rise with membership, from other shadows.
 
             Shadows come in pairs with opposite members, so a whole pair is left out at a time.

@@ -14,7 +14,7 @@ _BUILT_IN = LossThreshold, OnlineLira, OfflineLira, Rmia, LossChange, GradientAl
 
 
 def membership_attacks() -> dict[str, MembershipAttack]:
-    attacks = {kind.name: kind() for kind in _BUILT_IN}
+    attacks: dict[str, MembershipAttack] = {kind.name: kind() for kind in _BUILT_IN}
     for entry in entry_points(group=ENTRY_POINT_GROUP):
         try:
             attack = entry.load()()

@@ -61,7 +61,7 @@ class ClientUpdate:
 
     def _clip(self, values: Tensor) -> Tensor:
         bound = self.clip_norm * (1.2 if self.fault == "clip-wide" else 1)
-        return values * (bound / values.norm(dim=-1, keepdim=True)).clamp(max=1)
+        return values * torch.clamp(bound / values.norm(dim=-1, keepdim=True), max=1)
 
     def _clipped_sum(self, gradients: Tensor, sizes: list[int], expected: float) -> Tensor:
         match self.fault:

@@ -44,7 +44,8 @@ class Notebook:
             raise Refusal(f"{path} is damaged. Delete it to measure that part again.") from problem
         if result["quick"] != self.quick:
             raise Refusal(
-                f"{self.folder} holds the {'quick' if result['quick'] else 'full'} form. Choose another --out."
+                f"{self.folder} holds the {'quick' if result['quick'] else 'full'} form. Choose"
+                " another --out."
             )
         return result
 

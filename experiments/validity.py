@@ -18,7 +18,7 @@ _TRIALS = 1000
 _RATE, _NOISE, _STEPS = 0.2, 0.8, 4
 
 Coins = NDArray[np.bool_]
-Scores = NDArray[np.float64]
+Scores = NDArray[np.floating]
 
 
 def _sampled(present: Coins, random: np.random.Generator) -> Scores:

@@ -41,7 +41,7 @@ def parse(kind: type[Kind], value: Any) -> Kind:
     from pydantic import ValidationError
 
     try:
-        parsed: Kind = adapter(kind).validate_python(value)
+        parsed: Kind = adapter(kind).validate_python(value)  # type: ignore[arg-type]
     except ValidationError as failure:
         raise ValueError(_first_problem(failure)) from failure
     return parsed

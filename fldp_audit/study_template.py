@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fldp_audit.data import loading
+from fldp_audit.data.built_in import BUILT_IN
 from fldp_audit.data.tables.cells import Cells
 from fldp_audit.data.tables.columns import ColumnReader
 from fldp_audit.data.tables.identifiers import identifier_reason
@@ -92,15 +93,15 @@ def write_study_file(study: Study, path: Path) -> None:
     if not loading.is_built_in(study):
         content = loading.read(study)
         relative = Path(os.path.relpath(Path(study.data).expanduser(), path.parent)).as_posix()
-        values["data"] = f"./{relative}" if relative in loading.BUILT_IN else relative
+        values["data"] = f"./{relative}" if relative in BUILT_IN else relative
         columns = _columns(content, study, values) if isinstance(content, Cells) else ""
     disclosure = "\n".join(f'# {name} = "..."' for name in vars(Disclosure()))
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(
         path,
-        "# A study for fldp-audit. A line that starts with # is not in force.\n"
-        "# Try it with `fldp-audit check FILE`. Options on the command line win over it.\n"
-        f"{_options(values)}\n\n# --- Public facts ---\n\n"
-        '# The values of the label, needed only if one of them has a single row.\n# classes = ["...", "..."]\n\n'
-        f"{columns}\n# For the report: what only you know.\n[disclosure]\n{disclosure}\n",
+        "# A study for fldp-audit. A line that starts with # is not in force.\n# Try it with"
+        " `fldp-audit check FILE`. Options on the command line win over"
+        f" it.\n{_options(values)}\n\n# --- Public facts ---\n\n# The values of the label, needed"
+        f' only if one of them has a single row.\n# classes = ["...", "..."]\n\n{columns}\n# For'
+        f" the report: what only you know.\n[disclosure]\n{disclosure}\n",
     )

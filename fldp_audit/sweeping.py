@@ -103,7 +103,7 @@ def sweep(
             ):
                 _unpack(packed, folder)
                 progress("Runs on the cluster", done + 1, len(new), "")
-    points = []
+    points: list[Point] = []
     for folder, (point, chosen) in runs.items():
         progress("Runs", len(points), len(runs), folder.name)
         points.append(Point(point, api.run_study(chosen, folder, resume=True, progress=progress)))

@@ -31,7 +31,8 @@ def _storable(study: Study) -> Study:
     """Data and models that live in memory are not stored."""
     return replace(
         study,
-        **{name: None for name in ("data", "model") if not isinstance(getattr(study, name), str)},
+        data=study.data if isinstance(study.data, str) else None,
+        model=study.model if isinstance(study.model, str) else None,
     )
 
 
@@ -61,7 +62,8 @@ def reopen(folder: RunFolder, *, data: Any = None, model: Any = None) -> Setup:
         )
     if setup.split.fingerprint() != origin.split_fingerprint:
         raise Refusal(
-            "The seed gives another split than when this run was trained. Use the versions in run.json."
+            "The seed gives another split than when this run was trained. Use the versions in"
+            " run.json."
         )
     return setup
 
@@ -71,7 +73,8 @@ def _refuse_changes(stored: Study, asked: Study) -> None:
     for name in sorted(now.keys() - {"data", "disclosure", *Study.names_in("Audit")}):
         if now[name] not in (before[name], unset[name]):
             raise Refusal(
-                f"A run resumes with its own settings, and its {flag(name)} was {before[name]}, not {now[name]}."
+                f"A run resumes with its own settings, and its {flag(name)} was {before[name]}, not"
+                f" {now[name]}."
             )
 
 

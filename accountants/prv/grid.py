@@ -94,7 +94,7 @@ class Survey:
             self.cap(ceiling)
 
     def _chernoff_epsilons(self, delta: float) -> Floats:
-        return (self.cumulant + self._log_hinge() - math.log(delta)) / self.tilts
+        return np.asarray((self.cumulant + self._log_hinge() - math.log(delta)) / self.tilts)
 
     def estimate_epsilon(self, delta: float) -> float:
         """Chernoff's bound on ε, with the ceiling lowered as far as that bound allows."""

@@ -60,7 +60,7 @@ class Window:
         tilt = self.grid.tilt + extra_tilt
         masses = np.maximum(self.masses[row] + side * self.uniform_error[row], 0)
         scale = self.spectrum.log_scale[row] - tilt * self.start
-        return _log_tails(masses, tilt * self.offsets) + scale
+        return np.asarray(_log_tails(masses, tilt * self.offsets) + scale)
 
     def _log_chernoff(self, flank: int, at: Floats | float) -> Floats:
         """A bound on log P(loss >= at)."""

@@ -1,6 +1,7 @@
 """What privacy and federation cost in accuracy. These models are scored and then discarded."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -22,7 +23,7 @@ def train_baselines(run: FinishedRun, progress: Progress) -> Baselines:
     """The same model, rows and rounds without privacy, together and at each site alone."""
     setup, private = run.bench.setup, run.plan.clip_norm is not None
     # A learning rate that was chosen for clipped gradients does not suit plain ones.
-    rates = {"learning_rate": None, "server_learning_rate": None} if private else {}
+    rates: dict[str, Any] = {"learning_rate": None, "server_learning_rate": None} if private else {}
     study = replace(
         setup.study,
         epsilon=None,

@@ -134,7 +134,10 @@ def _judge(
         family="canary",
         observer=claim.observer,
         client=claim.client,
-        summary=f"There is no guarantee against this observer, and {trials:,} runs show that epsilon is at least {rounded_down(lower_bound)}.",
+        summary=(
+            f"There is no guarantee against this observer, and {trials:,} runs show that epsilon is"
+            f" at least {rounded_down(lower_bound)}."
+        ),
         trials=trials,
         auc=scores.auc,
         tpr_at_1pct_fpr=float(scores.tpr(0.01)),
@@ -153,9 +156,15 @@ def _judge(
     summary = f"In {trials:,} separate runs, the leak stayed within what the claim allows."
     violation = True
     if certain.epsilon(claim.delta) > claimed:
-        summary = f"The {claim.observer} learns more than the claimed epsilon of {claimed:.3g} allows any mechanism to leak."
+        summary = (
+            f"The {claim.observer} learns more than the claimed epsilon of {claimed:.3g} allows any"
+            " mechanism to leak."
+        )
     elif room_left(certain, stated) < 1:
-        summary = f"The {claim.observer} learns more than the stated noise and sampling would let through."
+        summary = (
+            f"The {claim.observer} learns more than the stated noise and sampling would let"
+            " through."
+        )
     elif mechanism_bound > claimed and epsilon_from_rates(certain, event, claim.delta) > claimed:
         summary = f"The stated mechanism leaks more than the claimed epsilon of {claimed:.3g}."
     else:
@@ -165,10 +174,13 @@ def _judge(
         summary=summary,
         violation=violation,
         epsilon_mechanism_bound=mechanism_bound,
-        assumption=f"{claim.steps} Gaussian steps on Poisson batches at rate {claim.sample_rate:.4g}, with unknown noise",
-        detectable_noise_shortfall=None
-        if violation
-        else _shortfall(twin, stated, len(scores.present), error),
+        assumption=(
+            f"{claim.steps} Gaussian steps on Poisson batches at rate {claim.sample_rate:.4g}, with"
+            " unknown noise"
+        ),
+        detectable_noise_shortfall=(
+            None if violation else _shortfall(twin, stated, len(scores.present), error)
+        ),
         gap=None if lower_bound > claimed else _gap(twin, event, claim, lower_bound),
     )
 

@@ -148,5 +148,8 @@ def check_clipping(bench: Workbench, weights: Tensor) -> Check:
         lambda _, __, updates: lengths.extend(updates.norm(dim=1).tolist()),
     )
     passed = max(lengths) <= plan.reach(alone) * (1 + _ROUND_OFF)
-    summary = f"One {plan.unit} moves the real model by {'at most' if passed else 'more than'} the clip norm."
+    summary = (
+        f"One {plan.unit} moves the real model by {'at most' if passed else 'more than'} the clip"
+        " norm."
+    )
     return Check("clipping on the real model", passed, summary)

@@ -68,7 +68,8 @@ def _pick(run: FinishedRun, a_side: int, random: np.random.Generator) -> _Candid
     is_member = np.repeat(np.arange(len(sides)) % 2 == 1, [len(side) for side in sides])
     if is_member.sum() < _FEWEST_A_SIDE:
         raise Skipped(
-            f"Membership inference needs at least {_FEWEST_A_SIDE} rows that were held out of training at random."
+            f"Membership inference needs at least {_FEWEST_A_SIDE} rows that were held out of"
+            " training at random."
         )
     order = random.permutation(len(is_member))
     units = np.concatenate(sides)[order]
@@ -256,7 +257,10 @@ def _judge(
     rates = [_rate(run, view.observer, scores, fpr) for fpr in _FALSE_POSITIVE_RATES]
     holders = attack.holders(view, knowledge)
     if rates[0].tpr is None:
-        summary = f"AUC {scores.auc:.2f}. With {len(scores.absent)} non-members, a rate of 1 in 100 cannot be measured."
+        summary = (
+            f"AUC {scores.auc:.2f}. With {len(scores.absent)} non-members, a rate of 1 in 100"
+            " cannot be measured."
+        )
     else:
         summary = (
             f"At 1 false accusation in 100, it identifies {100 * rates[0].tpr:.1f} of 100 members."
@@ -270,9 +274,9 @@ def _judge(
             values, is_member, dataset.labels.codes[rows].astype(np.int64), dataset.labels.keys
         ),
         by_client=_subgroups(values, is_member, clients, run.bench.setup.split.names),
-        holder_accuracy=None
-        if holders is None
-        else float((holders[judged] == clients)[is_member].mean()),
+        holder_accuracy=(
+            None if holders is None else float((holders[judged] == clients)[is_member].mean())
+        ),
         holder_chance=None if holders is None else float(np.bincount(clients).max() / len(clients)),
     )
     finding = Finding(
@@ -332,7 +336,8 @@ def audit_membership(
         for name, attack in attacks.items()
         if each in attack.observers
     ]
-    results, skipped, unaffordable = [], set(), {}
+    results, skipped = [], set()
+    unaffordable: dict[str, None] = {}  # a set that keeps its order
     for done, (name, observer) in enumerate(games):
         progress("Membership inference", done, len(games), name)
         attack = attacks[name]
@@ -349,7 +354,8 @@ def audit_membership(
     progress("Membership inference", len(games), len(games), "")
     if unaffordable:
         skipped.add(
-            f"There was no time for the shadow models of {', '.join(unaffordable)}. Use --thorough or --audit-seconds."
+            f"There was no time for the shadow models of {', '.join(unaffordable)}. Use --thorough"
+            " or --audit-seconds."
         )
     best = max(
         results,

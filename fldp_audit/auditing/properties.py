@@ -45,7 +45,8 @@ def find_group(dataset: Dataset, wanted: str | None) -> tuple[str, NDArray[np.bo
         rows = dataset.rows_where(column, value)
     else:
         raise Refusal(
-            f"This data has no columns. Name a class instead, as in --property label={dataset.labels.keys[-1]}."
+            "This data has no columns. Name a class instead, as in --property"
+            f" label={dataset.labels.keys[-1]}."
         )
     if wanted and min(rows.sum(), (~rows).sum()) < 4 * _FEWEST_ROWS:
         raise Refusal(
@@ -162,7 +163,10 @@ def _summary(run: FinishedRun, leak: PropertyLeak, scores: Scores) -> str:
         return f"{text} The guarantee for whole clients allows an AUC of {leak.auc_allowed:.2f}."
     if run.plan.unit == "client" or run.plan.clip_norm is None:
         return f"{text} There is no guarantee against this."
-    return f"{text} Privacy for each {run.plan.unit} does not promise to stop this, so it is no violation; --unit client would limit it."
+    return (
+        f"{text} Privacy for each {run.plan.unit} does not promise to stop this, so it is no"
+        " violation; --unit client would limit it."
+    )
 
 
 def audit_properties(
@@ -219,7 +223,7 @@ def audit_properties(
     work += [
         (pool, np.full(n, marked.mean())) for pool, n in ((fitting, trials), (judging, 2 * trials))
     ] * needs_company
-    sent = []
+    sent: list[Updates] = []
     for pool, each in work:
         progress("Property inference", len(sent), len(work), group)
         sent.append(game.updates(pool, each))
@@ -261,9 +265,9 @@ def audit_properties(
                 auc=scores.auc,
                 auc_interval=scores.auc_interval(),
                 tpr_at_1pct_fpr=float(scores.tpr(0.01)) if trials >= 100 else None,
-                claimed_epsilon=run.worst_guarantee(observer).epsilon
-                if run.plan.unit == "client"
-                else None,
+                claimed_epsilon=(
+                    run.worst_guarantee(observer).epsilon if run.plan.unit == "client" else None
+                ),
                 roc=roc_of(scores),
                 property=leak,
             )

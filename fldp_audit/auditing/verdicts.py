@@ -55,7 +55,10 @@ def conclude(
         )
     elif shortfall is None or shortfall > _CONCLUSIVE_SHORTFALL:
         verdict = "inconclusive"
-        summary = "No violation was found, but this audit was too weak to catch even half the noise missing."
+        summary = (
+            "No violation was found, but this audit was too weak to catch even half the noise"
+            " missing."
+        )
     else:
         verdict = "no-violation-found"
         summary = f"No violation was found. Noise {shortfall:.0%} short would have been."

@@ -5,7 +5,10 @@ from fldp_audit.cli.frame import Program
 
 main = Program(
     "fldp-audit",
-    help="Train with federated differential privacy, attack the result, and report what privacy there is.",
+    help=(
+        "Train with federated differential privacy, attack the result, and report what privacy"
+        " there is."
+    ),
     commands=[
         training.run,
         training.train,

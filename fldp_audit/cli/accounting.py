@@ -65,10 +65,12 @@ def epsilon(
             "tpr_at_1pct_fpr": tpr,
         }
         lines.append(
-            f"μ-GDP: μ = {rounded_up(fit.mu, 4)}, which overstates error rates by at most {fit.regret:.2g}."
+            f"μ-GDP: μ = {rounded_up(fit.mu, 4)}, which overstates error rates by at most"
+            f" {fit.regret:.2g}."
         )
         lines.append(
-            f"No attack has an advantage over {percent(curve.advantage, up=True)}, or a TPR over {percent(tpr, up=True)} at 1% FPR."
+            f"No attack has an advantage over {percent(curve.advantage, up=True)}, or a TPR over"
+            f" {percent(tpr, up=True)} at 1% FPR."
         )
     return Answer(values, lambda: click.echo("\n".join(lines)))
 

@@ -96,9 +96,11 @@ def survey(plot: Path | None, **options: Any) -> Answer:
             [
                 row.mechanism,
                 row.trust,
-                "withheld"
-                if row.estimate is None
-                else f"{row.estimate:.5g}" + (f" ± {row.margin:.2g}" if row.margin else ""),
+                (
+                    "withheld"
+                    if row.estimate is None
+                    else f"{row.estimate:.5g}" + (f" ± {row.margin:.2g}" if row.margin else "")
+                ),
                 f"{row.rmse:.2g}",
                 rounded_down(row.epsilon_lower_bound),
                 row.verdict,

@@ -78,10 +78,11 @@ class Program(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
-    def main(self, args: Sequence[str] | None = None, *rest: Any, **settings: Any) -> NoReturn:  # type: ignore[override]
+    def main(self, args: Sequence[str] | None = None, *rest: Any, **settings: Any) -> NoReturn:
         arguments = sys.argv[1:] if args is None else args
         try:
-            sys.exit(super().main(arguments, *rest, **(settings | {"standalone_mode": False})))
+            settings["standalone_mode"] = False
+            sys.exit(super().main(arguments, *rest, **settings))
         except click.exceptions.NoArgsIsHelpError as problem:
             problem.show()
             sys.exit(REFUSED)

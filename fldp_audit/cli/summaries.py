@@ -40,13 +40,15 @@ def show_guarantees(guarantees: list[Guarantee]) -> None:
     )
     if len(public) > _MOST_CLIENTS:
         say(
-            f"The other {len(public) - _MOST_CLIENTS:,} clients are no worse off. --json lists them all."
+            f"The other {len(public) - _MOST_CLIENTS:,} clients are no worse off. --json lists them"
+            " all."
         )
     if exposed:
         say("The server is trusted: against it, ε is ∞.", "bold yellow")
     if public[0].training_epsilon < public[0].epsilon:
         say(
-            f"This includes estimating ranges and categories. Training alone has ε = {rounded_up(public[0].training_epsilon)}."
+            "This includes estimating ranges and categories. Training alone has ε ="
+            f" {rounded_up(public[0].training_epsilon)}."
         )
 
 

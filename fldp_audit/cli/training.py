@@ -105,13 +105,15 @@ def check(study: Path | None, **options: Any) -> Answer:
         plan, kinds = preview.plan, list(preview.columns.values())
         columns = ", ".join(f"{kinds.count(kind)} {kind}" for kind in dict.fromkeys(kinds))
         terminal.say(
-            f"{len(plan.clients):,} clients with {preview.training_rows:,} rows, and {preview.test_rows:,} held out."
+            f"{len(plan.clients):,} clients with {preview.training_rows:,} rows, and"
+            f" {preview.test_rows:,} held out."
         )
         terminal.say(
             f"{len(preview.classes)} classes." + (f" Columns: {columns}." if columns else "")
         )
         terminal.say(
-            f"{plan.rounds:,} rounds of {preview.model} at a learning rate of {plan.learning_rate:g}."
+            f"{plan.rounds:,} rounds of {preview.model} at a learning rate of"
+            f" {plan.learning_rate:g}."
         )
         summaries.show_guarantees(preview.guarantees)
         terminal.say("Ready to train. No budget was spent.", "bold green")
@@ -177,7 +179,8 @@ def sweep(study: Path | None, out: Path, **options: Any) -> Answer:
         ]
         terminal.show_table(["Run", *summaries.CLOSING_HEADER], rows, left=(0, 5))
         terminal.say(
-            f"Together these runs spend more than any one. The report has the sum: {out / 'report.html'}"
+            "Together these runs spend more than any one. The report has the sum:"
+            f" {out / 'report.html'}"
         )
 
     runs = [{"options": each.options} | _values(each.run) for each in points]

@@ -70,15 +70,16 @@ def _canonical(arrays: Mapping[str, Any]) -> Arrays:
     }
     if not {"x", "y"} <= found.keys() or ("x_test" in found) != ("y_test" in found):
         raise Refusal(
-            "The arrays must be named x and y, and optionally x_test and y_test, client and person. "
-            f"Found: {', '.join(arrays) or 'none'}."
+            "The arrays must be named x and y, and optionally x_test and y_test, client and"
+            f" person. Found: {', '.join(arrays) or 'none'}."
         )
     for name in {"y", "y_test", "client", "person"} & found.keys():
         features = found["x_test" if name == "y_test" else "x"]
         rows = len(features) if features.ndim else 0
         if found[name].shape not in ((rows,), (rows, 1)):
             raise Refusal(
-                f"{name} has shape {found[name].shape}, but there are {rows} rows, each needing one value."
+                f"{name} has shape {found[name].shape}, but there are {rows} rows, each needing one"
+                " value."
             )
         found[name] = found[name].reshape(-1)
     return found

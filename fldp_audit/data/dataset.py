@@ -69,8 +69,8 @@ class Dataset:
             if isinstance(part, Categories):
                 digest.update("\0".join(part.keys).encode())
             if part is not None:
-                digest.update(part.codes if isinstance(part, Categories) else part.values)
+                digest.update((part.codes if isinstance(part, Categories) else part.values).data)
         for array in (self.array, self.is_test):
             if array is not None:
-                digest.update(np.ascontiguousarray(array))
+                digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()

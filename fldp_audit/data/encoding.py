@@ -109,6 +109,6 @@ def encode(dataset: Dataset, codes: tuple[ColumnCode, ...]) -> NDArray[np.float3
                 if code.flags_missing:
                     block[start + 1] = np.isnan(column.values[rows])
             else:
-                block[start + slots[index][rows], np.arange(block.shape[1])] = 1
+                block[start + slots[index][rows], np.arange(len(block.T))] = 1
         features[rows] = block.T
     return features

@@ -53,7 +53,9 @@ class _Histograms:
 
     def release(self, bins: NDArray[np.integer], size: int) -> Floats:
         counts = np.bincount(bins, self.weights, size)
-        return np.rint(counts + self.deviation * self.random.normal((size,)).astype(float))
+        return np.asarray(
+            np.rint(counts + self.deviation * self.random.normal((size,)).astype(float))
+        )
 
 
 def _category_code(name: str, counts: Floats, noise: float, total: float) -> ColumnCode:

@@ -30,7 +30,7 @@ class Split:
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for rows in (*self.members, self.outsiders, self.test):
-            digest.update(np.append(rows, -1))
+            digest.update(np.append(rows, -1).data)
         return digest.hexdigest()
 
 
@@ -75,7 +75,8 @@ def _natural(
         raise Refusal(f"The data has {len(present)} sites, which cannot make {clients} clients.")
     if clients > MAX_CLIENTS:
         raise Refusal(
-            f"The data has {clients:,} sites; group them into at most {MAX_CLIENTS:,} with --clients."
+            f"The data has {clients:,} sites; group them into at most {MAX_CLIENTS:,} with"
+            " --clients."
         )
     if clients == len(present):
         return [dataset.sites.names[site] for site in present], site_of
@@ -133,7 +134,8 @@ def split(dataset: Dataset, study: Study) -> Split:
     test = random.permutation(np.flatnonzero(is_test)) if is_test.any() else outsiders
     if not len(test) or count < len(names):
         raise Refusal(
-            f"{count:,} rows or people to train on are too few for {len(names):,} clients and a test set."
+            f"{count:,} rows or people to train on are too few for {len(names):,} clients and a"
+            " test set."
         )
     everyone = np.zeros(len(dataset), np.int64)
     everyone[pool] = client_of

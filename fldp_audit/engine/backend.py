@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from copy import deepcopy
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -17,14 +18,21 @@ OutputGradient = Callable[[Tensor, Tensor], Tensor]
 _CLIP_MARGIN = 1 - 1e-5  # float32 norms are off by far less than this
 
 
+@cache
+def _one_hot_rows(classes: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.func.debug_unwrap(torch.eye(classes, device=device))
+
+
 def cross_entropy_gradient(logits: Tensor, labels: Tensor) -> Tensor:
-    classes = torch.arange(logits.shape[-1], device=logits.device)
-    return logits.softmax(dim=-1) - (labels.unsqueeze(-1) == classes).to(logits.dtype)
+    return logits.softmax(dim=-1) - torch.embedding(
+        _one_hot_rows(logits.shape[-1], logits.device), labels
+    )
 
 
 def clip_factors(squared_norms: Tensor, clip_norm: float) -> Tensor:
     """What to multiply each gradient by. It is 0 for one whose norm is NaN or infinite."""
-    return (squared_norms.rsqrt() * (clip_norm * _CLIP_MARGIN)).clamp_(max=1).nan_to_num_(nan=0)
+    return squared_norms.rsqrt().mul_(clip_norm * _CLIP_MARGIN).clamp_(max=1).nan_to_num_(nan=0)
 
 
 class Backend(ABC):

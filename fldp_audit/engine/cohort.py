@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -54,7 +54,13 @@ class Cohort:
         return len(self.sizes)
 
     def __getitem__(self, models: Indices) -> "Cohort":
-        each = self.starts, self.sizes, self.sample_rates, self.noise_multipliers, self.steps
+        each: tuple[NDArray[Any], ...] = (
+            self.starts,
+            self.sizes,
+            self.sample_rates,
+            self.noise_multipliers,
+            self.steps,
+        )
         return Cohort(self.units, *(values[models] for values in each))
 
     @cached_property
@@ -73,6 +79,15 @@ class Cohort:
         place = np.arange(self.sizes.max())
         units = self.units.take(self.starts[:, None] + place, mode="clip")
         return np.where(place < self.sizes[:, None], units, -1)
+
+    @cached_property
+    def alike(self) -> list[tuple[int, float, Indices]]:
+        """Each pair of a size and a rate, with the models that have it."""
+        pairs, which = np.unique(self.sizes + 1j * self.sample_rates, return_inverse=True)
+        return [
+            (int(pair.real), pair.imag, np.flatnonzero(which == index))
+            for index, pair in enumerate(pairs.tolist())
+        ]
 
     def stacks(self, parameters: int, input_size: int) -> list[tuple[Indices, "Cohort"]]:
         """Groups of models of like cost, the dearest first, each with its models' numbers."""

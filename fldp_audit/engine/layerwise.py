@@ -1,6 +1,7 @@
 """Clipped gradients of any model whose parameters sit in layers, from one backward pass."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -13,11 +14,25 @@ from fldp_audit.engine.backend import OneModelBackend, OutputGradient
 from fldp_audit.engine.dropout import replace_dropout
 from fldp_audit.engine.products import LinearOfInput, is_large
 from fldp_audit.engine.record_gradients import RecordGradients
-from fldp_audit.engine.rules import layer_gradients
+from fldp_audit.engine.rules import as_image, layer_gradients
 from fldp_audit.engine.sampling import Batch
 
 _CACHED_ACTIVATIONS = 1 << 21
 _CHUNK_RANGE = 16, 512
+
+
+def _conv1d(layer: nn.Conv1d, inputs: Tensor) -> Tensor:
+    geometry = (1, *layer.stride), (0, *layer.padding), (1, *layer.dilation), layer.groups
+    return functional.conv2d(
+        as_image(inputs), as_image(layer.weight), layer.bias, *geometry
+    ).squeeze(2)
+
+
+def _group_norm(layer: nn.GroupNorm, inputs: Tensor) -> Tensor:
+    outputs = functional.group_norm(
+        as_image(inputs), layer.num_groups, layer.weight, layer.bias, layer.eps
+    )
+    return outputs.squeeze(2) if inputs.ndim == 3 else outputs
 
 
 class Layerwise(OneModelBackend):
@@ -39,10 +54,26 @@ class Layerwise(OneModelBackend):
             if any(parameter.requires_grad for parameter in layer.parameters(recurse=False)):
                 if next(layer.children(), None) is not None:
                     raise NotImplementedError("a container has parameters of its own")
-                if type(layer) is nn.Linear and "forward" not in vars(layer):
-                    layer.forward = partial(self._linear, layer)  # type: ignore[method-assign]
+                if (faster := self._faster_forward(layer)) and "forward" not in vars(layer):
+                    layer.forward = faster
                 # Not a bound method: Opacus copies layers, and would copy this object with them.
                 layer.register_forward_hook(lambda *call: self._remember(*call), prepend=True)
+
+    def _faster_forward(self, layer: nn.Module) -> Callable[[Tensor], Tensor] | None:
+        if type(layer) is nn.Linear:
+            return partial(self._linear, layer)
+        if (
+            self.channels_last
+            and type(layer) is nn.Conv1d
+            and layer.padding_mode == "zeros"
+            and not isinstance(layer.padding, str)
+        ):
+            return partial(_conv1d, layer)
+        return (
+            partial(_group_norm, layer)
+            if self.channels_last and type(layer) is nn.GroupNorm
+            else None
+        )
 
     def _linear(self, layer: nn.Linear, inputs: Tensor) -> Tensor:
         if self._needs_weight_gradients or not is_large(inputs, layer.out_features):
@@ -55,9 +86,7 @@ class Layerwise(OneModelBackend):
         if not any(id(parameter) in self._spans for parameter in layer.parameters()):
             return output  # Opacus is replaying a copy of the layer
         if not self.channels_last:
-            output = output.contiguous()
-        if output._is_view():  # a later in-place change to a view would bypass its gradient
-            output = output.clone()
+            output = output.clone(memory_format=torch.contiguous_format)
         if output.requires_grad:
             self._calls.append((layer, only_input.detach(), get_gradient_edge(output)))
             self._activations += output.numel()
@@ -106,6 +135,6 @@ class Layerwise(OneModelBackend):
 
 
 class ContiguousLayerwise(Layerwise):
-    """For a model that calls `view` on a convolution's output."""
+    """For a model that calls `view` on a convolution's output, or changes a view in place."""
 
     channels_last = False

@@ -47,5 +47,5 @@ class LinearOfInput(torch.autograd.Function):
         return product(inputs, weight.T, bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None]:
         return product(gradient, ctx.weight) if ctx.needs_input_grad[0] else None, None, None

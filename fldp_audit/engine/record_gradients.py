@@ -18,14 +18,18 @@ _BLOCK = 1024
 _VECTOR_WIDTH = 16  # a product with fewer columns than this is slow
 
 
+def _squared_norm(values: Tensor) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(values, dim=-1)
+    return norm.square_()
+
+
 def squared_lengths(values: Tensor) -> Tensor:
-    """Along the last axis. A long one goes in blocks, since torch adds up a norm's terms naively."""
-    whole = values.shape[-1] // _BLOCK * _BLOCK if values.shape[-1] > 2 * _BLOCK else 0
-    rest = torch.linalg.vector_norm(values[..., whole:], dim=-1).square_()
-    if not whole:
-        return rest
-    blocks = torch.linalg.vector_norm(values[..., :whole].unflatten(-1, (-1, _BLOCK)), dim=-1)
-    return rest.add_(blocks.square_().sum(dim=-1))
+    """Along the last axis. A long one goes in blocks, since torch adds a norm's terms naively."""
+    if values.shape[-1] <= 2 * _BLOCK:
+        return _squared_norm(values)
+    whole = values.shape[-1] // _BLOCK * _BLOCK
+    blocks = _squared_norm(values[..., :whole].unflatten(-1, (-1, _BLOCK)))
+    return blocks.sum(dim=-1) + _squared_norm(values[..., whole:])
 
 
 def _gram_norms(left: Tensor, right: Tensor, width: int) -> Tensor:

@@ -15,6 +15,11 @@ Gradients = Iterator[tuple[Tensor | None, RecordGradients]]
 _MANY_POSITIONS = 64  # from here on, the library's kernel beats patches and a product
 
 
+def as_image(values: Tensor) -> Tensor:
+    """A sequence as an image of one row, for which torch has channels-last kernels."""
+    return values.mT.unsqueeze(1).permute(0, 3, 1, 2) if values.ndim == 3 else values
+
+
 def _by_position(values: Tensor) -> Tensor:
     return values.reshape(len(values), -1, values.shape[-1])
 
@@ -29,7 +34,7 @@ def _patches(layer: nn.Conv1d | nn.Conv2d, inputs: Tensor) -> Tensor:
     """(records, positions, kernel cells times channels), channels last."""
     patches = inputs.movedim(1, -1)
     if any(layer.padding):
-        sides = [int(size) for size in reversed(layer.padding) for _ in range(2)]
+        sides = [int(size) for size in layer.padding[::-1] for _ in range(2)]
         patches = functional.pad(patches, [0, 0, *sides])
     shapes = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
     for axis, (size, stride, dilation) in enumerate(shapes, start=1):
@@ -47,8 +52,9 @@ def _side_by_side(layer: nn.Conv1d | nn.Conv2d, inputs: Tensor, outputs: Tensor)
     """Each record as a group of channels of one image, whose weight gradient is then one call."""
 
     def one_image(values: Tensor) -> Tensor:
-        planes = values if values.ndim == 4 else values.unsqueeze(2)
-        return planes.permute(2, 3, 0, 1).contiguous().flatten(2)[None].permute(0, 3, 1, 2)
+        return (
+            as_image(values).permute(2, 3, 0, 1).contiguous().flatten(2)[None].permute(0, 3, 1, 2)
+        )
 
     def in_two(values: Any, filler: int) -> tuple[int, ...]:
         return (filler, *values)[-2:]
@@ -107,7 +113,8 @@ def _embedding(layer: nn.Embedding, inputs: Tensor, outputs: Tensor) -> Gradient
 
 
 def _group_norm(layer: nn.GroupNorm, inputs: Tensor, outputs: Tensor) -> Gradients:
-    normalised = functional.group_norm(inputs, layer.num_groups, eps=layer.eps)
+    outputs = as_image(outputs)
+    normalised = functional.group_norm(as_image(inputs), layer.num_groups, eps=layer.eps)
     for parameter, terms in (layer.weight, normalised.mul_(outputs)), (layer.bias, outputs):
         yield parameter, Explicit(terms.reshape(*terms.shape[:2], -1).sum(dim=2))
 

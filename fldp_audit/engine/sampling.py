@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -12,9 +12,13 @@ from torch import Tensor
 
 from fldp_audit.engine.randomness import SecureRandom
 
+if TYPE_CHECKING:
+    from fldp_audit.engine.cohort import Cohort
+
 Indices = NDArray[np.int64]
 
 _INDICES_AT_ONCE = 1 << 18
+_WIDTH_STEP = 8
 
 
 class People(NamedTuple):
@@ -99,6 +103,12 @@ def successes(random: SecureRandom, trials: int, rate: float) -> Indices:
     return positions[positions < trials].astype(np.int64)
 
 
+def _in_blocks(steps: int, values_a_step: float) -> list[int]:
+    """Small steps are drawn many at a time."""
+    at_once = max(int(_INDICES_AT_ONCE / values_a_step), 1)
+    return [min(at_once, steps - done) for done in range(0, steps, at_once)]
+
+
 def masked_batches(
     records: Records, units: Indices, rates: NDArray[np.float64], steps: int, random: SecureRandom
 ) -> Iterator[Batch]:
@@ -113,35 +123,44 @@ def masked_batches(
             units[real], np.arange(counts.max()) < counts[:, :, None], units[:, 0]
         )
     features, labels = records.take(rows.flatten(1))
-    always = bool((rates == 1).all())
-    for _ in range(steps):
-        if always:
-            yield Batch(features, labels, shares.flatten(1))
-        else:
-            drawn = torch.from_numpy(random.coins(rates[:, None, None], (*units.shape, 1)))
-            yield Batch(features, labels, (shares * drawn.to(shares.device)).flatten(1))
+    if (rates == 1).all():
+        yield from [Batch(features, labels, shares.flatten(1))] * steps
+        return
+    for count in _in_blocks(steps, shares.numel()):
+        drawn = torch.from_numpy(random.coins(rates[:, None, None], (count, *units.shape, 1)))
+        for step_shares in (shares * drawn.to(shares.device)).flatten(2):
+            yield Batch(features, labels, step_shares)
+
+
+def _draw(cohort: "Cohort", steps: int, random: SecureRandom) -> tuple[Indices, Indices]:
+    """The units drawn and, in ascending order, model * steps + step for each."""
+    units, batches = [], []
+    for size, rate, models in cohort.alike:
+        batch, place = np.divmod(successes(random, len(models) * steps * size, rate), size)
+        model, step = np.divmod(batch, steps)
+        units.append(cohort.units[cohort.starts[models[model]] + place])
+        batches.append(models[model] * steps + step)
+    if len(units) == 1:
+        return units[0], batches[0]
+    order = np.argsort(np.concatenate(batches), kind="stable")
+    return np.concatenate(units)[order], np.concatenate(batches)[order]
 
 
 def gathered_batches(
-    records: Records,
-    units: list[Indices],
-    rates: NDArray[np.float64],
-    steps: int,
-    random: SecureRandom,
+    records: Records, cohort: "Cohort", steps: int, random: SecureRandom
 ) -> Iterator[Batch]:
-    """Batches that hold only the records drawn. A batch may be empty."""
-    per_step = len(units) * max(len(own) * rate + 1 for own, rate in zip(units, rates, strict=True))
-    at_once = max(int(_INDICES_AT_ONCE / per_step), 1)
-    for done in range(0, steps, at_once):
-        count, drawn, sizes = min(at_once, steps - done), [], []
-        for own, rate in zip(units, rates, strict=True):
-            step, place = np.divmod(successes(random, count * len(own), rate), len(own))
-            drawn.append(own[place])
-            rows_each = None if records.people is None else records.people.counts[drawn[-1]]
-            sizes.append(np.bincount(step, rows_each, count))
-        filled = np.arange(np.max(sizes)) < np.array(sizes)[:, :, None]
-        rows, shares = records.padded(
-            np.concatenate(drawn), filled, np.array([own[0] for own in units])
+    """Batches that hold only the records drawn, and a little padding. A batch may be empty."""
+    for count in _in_blocks(steps, len(cohort) * (cohort.batch_sizes.max() + 1)):
+        units, batches = _draw(cohort, count, random)
+        rows_each = None if records.people is None else records.people.counts[units]
+        sizes = (
+            np.bincount(batches, rows_each, len(cohort) * count).astype(np.int64).reshape(-1, count)
         )
-        for index, width in enumerate(np.max(sizes, axis=0).astype(int).tolist()):
+        widths = sizes.max(axis=0)
+        # The libraries compile a kernel for each new shape, so there should be few.
+        widths += -widths % _WIDTH_STEP * (widths > 4 * _WIDTH_STEP)
+        rows, shares = records.padded(
+            units, np.arange(widths.max()) < sizes[:, :, None], cohort.units[cohort.starts]
+        )
+        for index, width in enumerate(widths.tolist()):
             yield Batch(*records.take(rows[:, index, :width]), shares[:, index, :width])

@@ -1,5 +1,6 @@
 """Many small dense networks at once, along a leading axis and without autograd."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -60,6 +61,7 @@ class Stacked(Backend):
     def __init__(self, model: nn.Module, output_gradient: OutputGradient) -> None:
         super().__init__(model, output_gradient)
         self._stages = _stages(self.model, self.layout)
+        self._last_inputs: dict[_Dense, tuple[Tensor, Tensor]] = {}
         self._views: list[tuple[Tensor, dict[str, Tensor]]] = []
 
     def _named(self, *flats: Tensor) -> list[dict[str, Tensor]]:
@@ -67,6 +69,13 @@ class Stacked(Backend):
         if [id(flat) for flat, _ in self._views] != [id(flat) for flat in flats]:
             self._views = [(flat, self.layout.views(flat)) for flat in flats]
         return [views for _, views in self._views]
+
+    def _input_squares(self, stage: _Dense, inputs: Tensor) -> Tensor:
+        """With the bias as one more input. Masked batches pass the same records in every step."""
+        last = self._last_inputs.get(stage)
+        if last is None or last[0] is not inputs:
+            last = self._last_inputs[stage] = inputs, _squares(inputs).add_(bool(stage.bias))
+        return last[1]
 
     def _forward(self, weights: dict[str, Tensor], features: Tensor) -> list[Tensor]:
         values = [features.flatten(2)]
@@ -101,12 +110,14 @@ class Stacked(Backend):
         factors = batch.shares[:, :, None]
         if clip_norm is not None:
             first, *rest = (
-                _squares(outputs) * (_squares(inputs) + 1 if stage.bias else _squares(inputs))
+                _squares(outputs).mul_(self._input_squares(stage, inputs))
                 for stage, inputs, outputs in layers
             )
             squared_norms = sum(rest, first)
             factors = clip_factors(squared_norms, clip_norm).mul_(factors)
-            if not squared_norms.sum().isfinite():  # a factor of 0 would not remove a NaN
+            if not math.isfinite(
+                squared_norms.sum().item()
+            ):  # a factor of 0 would not remove a NaN
                 layers = [(s, a.nan_to_num(0, 0, 0), g.nan_to_num(0, 0, 0)) for s, a, g in layers]
         for stage, inputs, outputs in layers:
             scaled = outputs * factors

@@ -106,8 +106,7 @@ class Trainer:
         steps = int(cohort.steps.max())
         if self.backend.stacks and cohort.mostly_drawn and records.most_rows <= _MASKED_ROWS:
             return masked_batches(records, cohort.padded_units, cohort.sample_rates, steps, random)
-        own = [cohort.units[at : at + n] for at, n in zip(cohort.starts, cohort.sizes, strict=True)]
-        return gathered_batches(records, own, cohort.sample_rates, steps, random)
+        return gathered_batches(records, cohort, steps, random)
 
     def _train_stack(
         self, start: Tensor, records: Records, cohort: Cohort, recipe: Recipe
@@ -121,7 +120,7 @@ class Trainer:
         step_sizes = column(-recipe.learning_rate / cohort.batch_sizes)
         deviations = column(cohort.noise_multipliers * (recipe.clip_norm or 0))
         noise = _noise(random, torch.empty_like(weights), deviations, int(cohort.steps.max()))
-        with self._borrow(training=True) as backend:
+        with self._borrow(training=True) as backend, torch.inference_mode(backend.stacks):
             for step, (total, batch) in enumerate(
                 zip(noise, self._batches(records, cohort, random), strict=True)
             ):

@@ -53,8 +53,8 @@ def _refuse_unproven(study: Study, unit: Unit, clients: int) -> None:
         raise Refusal("--dropouts and --dropout-rate go with --trust distributed.")
     if study.trust == "distributed" and cohort <= study.colluders + study.dropouts:
         raise Refusal(
-            f"Of {cohort} clients a round, {study.colluders} may collude and {study.dropouts} drop out, "
-            "which leaves no noise to count on."
+            f"Of {cohort} clients a round, {study.colluders} may collude and {study.dropouts} drop"
+            " out, which leaves no noise to count on."
         )
     if (
         study.trust != "local"
@@ -62,9 +62,9 @@ def _refuse_unproven(study: Study, unit: Unit, clients: int) -> None:
         and (study.local_epochs or (study.local_steps or 1) > 1)
     ):
         raise Refusal(
-            f"With --trust {study.trust} and --unit {unit}, the proof covers one step a round: a second "
-            "local step would start from weights that lack the noise. Drop --local-epochs and "
-            "--local-steps, or use --trust local or --unit client."
+            f"With --trust {study.trust} and --unit {unit}, the proof covers one step a round: a"
+            " second local step would start from weights that lack the noise. Drop --local-epochs"
+            " and --local-steps, or use --trust local or --unit client."
         )
 
 
@@ -73,8 +73,9 @@ def _delta(study: Study, unit: Unit, units: list[int]) -> float:
     protected = max(units) if study.trust == "local" and unit != "client" else sum(units)
     if study.delta and study.delta >= 1 / protected and not study.no_privacy:
         raise Refusal(
-            f"A delta of {study.delta:g} is at least 1/{protected}, so it would allow publishing one "
-            f"{unit} outright. Choose one well below that, such as {defaults.delta(protected):g}."
+            f"A delta of {study.delta:g} is at least 1/{protected}, so it would allow publishing"
+            f" one {unit} outright. Choose one well below that, such as"
+            f" {defaults.delta(protected):g}."
         )
     return study.delta or defaults.delta(protected)
 
@@ -203,7 +204,8 @@ def _outline(study: Study, shape: PublicShape, unit: Unit, habits: defaults.Habi
     cohort = study.clients_per_round or len(clients)
     if rounds * len(clients) > MAX_CLIENT_ROUNDS:
         raise Refusal(
-            f"Rounds times clients is {rounds * len(clients):,}; the limit is {MAX_CLIENT_ROUNDS:,}."
+            f"Rounds times clients is {rounds * len(clients):,}; the limit is"
+            f" {MAX_CLIENT_ROUNDS:,}."
         )
     in_secret = study.trust == "central" and unit == "client"
     return Plan(
@@ -211,20 +213,26 @@ def _outline(study: Study, shape: PublicShape, unit: Unit, habits: defaults.Habi
         unit=unit,
         clients=clients,
         rounds=rounds,
-        schedule=None
-        if in_secret or cohort == len(clients)
-        else _schedule(len(clients), cohort, rounds, study.seed),
+        schedule=(
+            None
+            if in_secret or cohort == len(clients)
+            else _schedule(len(clients), cohort, rounds, study.seed)
+        ),
         client_sample_rate=cohort / len(clients) if in_secret else 1.0,
-        local_work=LocalWork(batch_size, study.local_epochs or 1, study.local_steps)
-        if unit == "client"
-        else None,
+        local_work=(
+            LocalWork(batch_size, study.local_epochs or 1, study.local_steps)
+            if unit == "client"
+            else None
+        ),
         learning_rate=study.learning_rate or habits.plain_learning_rate * (1 - study.momentum),
         momentum=study.momentum,
         server_learning_rate=study.server_learning_rate or 1.0,
-        clip_norm=None
-        if study.no_privacy
-        else study.clip_norm
-        or (defaults.UPDATE_CLIP_NORM if unit == "client" else defaults.CLIP_NORM),
+        clip_norm=(
+            None
+            if study.no_privacy
+            else study.clip_norm
+            or (defaults.UPDATE_CLIP_NORM if unit == "client" else defaults.CLIP_NORM)
+        ),
         colluders=study.colluders,
         dropouts=study.dropouts,
         dropout_rate=study.dropout_rate,

@@ -73,8 +73,9 @@ class Setup:
         )
         if (holders := np.bincount(held)).min() < 2:
             raise Refusal(
-                f"Only one {self.unit} has the class {labels.names[holders.argmin()]!r}, which the model's "
-                "shape would give away. List the public classes in the study file: classes = [...]."
+                f"Only one {self.unit} has the class {labels.names[holders.argmin()]!r}, which the"
+                " model's shape would give away. List the public classes in the study file:"
+                " classes = [...]."
             )
 
     @cached_property

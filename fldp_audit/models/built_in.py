@@ -31,7 +31,7 @@ def mlp(input_shape: tuple[int, ...], n_classes: int) -> nn.Module:
 def _channels(input_shape: tuple[int, ...]) -> int:
     if len(input_shape) != 3 or min(input_shape[1:]) < _SMALLEST_IMAGE:
         raise Refusal(
-            f"A convolutional model needs images (channels, height, width) of at least "
+            "A convolutional model needs images (channels, height, width) of at least "
             f"{_SMALLEST_IMAGE} pixels a side, but these records have shape {input_shape}. "
             "Use --model logreg or --model mlp."
         )

@@ -43,11 +43,13 @@ def _combined(report: Report) -> Iterator[Block]:
     yield Heading("All runs together")
     if not report.combined:
         yield Paragraph(
-            "These runs seem to use different data. If the same people are in several, their privacy losses add up."
+            "These runs seem to use different data. If the same people are in several, their"
+            " privacy losses add up."
         )
         return
     yield Paragraph(
-        "Runs on the same data add up. This is the guarantee for someone who sees them all, as anyone does who picks the best of them."
+        "Runs on the same data add up. This is the guarantee for someone who sees them all, as"
+        " anyone does who picks the best of them."
     )
     rows = []
     for each in report.combined:
@@ -69,7 +71,7 @@ def _overview(report: Report) -> Iterator[Block]:
         f"This is the worst verdict among {len(runs)} runs. Each has its own pages below.",
         tone,
     )
-    canaries = [run.audit and run.audit.headline for run in runs]
+    canaries = [run.audit.headline if run.audit else None for run in runs]
     found = [best.tpr_at_1pct_fpr if (best := best_membership(run)) else None for run in runs]
     rows = [
         [
@@ -86,7 +88,7 @@ def _overview(report: Report) -> Iterator[Block]:
     ]
     yield Table(["Run", "Settings", "Verdict", "Claimed ε", "ε at least", "Accuracy"], rows, 3)
     yield from _combined(report)
-    success = {
+    success: dict[str, list[float | None]] = {
         "Most that the claim allows": [
             run.analysis.tpr_at_1pct_fpr if run.analysis else 1.0 for run in runs
         ],
@@ -114,7 +116,8 @@ def document(report: Report) -> Iterator[Block]:
     yield Heading(title_of(report), level=1)
     first = report.runs[0]
     subject = (
-        f"{first.description.model} on {first.description.data}, {counted(len(first.plan.clients), 'site')}"
+        f"{first.description.model} on {first.description.data},"
+        f" {counted(len(first.plan.clients), 'site')}"
         if len(report.runs) == 1
         else f"{len(report.runs)} runs"
     )

@@ -41,7 +41,8 @@ def _training(run: RunReport, drawn: bool) -> Iterator[Block]:
     yield Table(["Site", "Units", "Sample rate", "σ", "Steps", "ε", "Accuracy alone"], rows)
     if len(run.plan.clients) > _MOST_ROWS:
         yield Paragraph(
-            f"These are the {_MOST_ROWS} worst-off of {len(run.plan.clients):,} sites. The JSON report has them all.",
+            f"These are the {_MOST_ROWS} worst-off of {len(run.plan.clients):,} sites. The JSON"
+            " report has them all.",
             small=True,
         )
 
@@ -52,10 +53,12 @@ def _canaries(run: RunReport, audit: Audit, drawn: bool) -> Iterator[Block]:
         return
     yield Heading("The worst case: canaries")
     yield Paragraph(
-        "A canary is a made-up record that is as conspicuous as a record can be. We trained a small twin of this run many times, "
-        "with and without one, and let each observer guess which. “ε at least” holds for any mechanism. “As stated mechanism” also assumes "
-        f"Gaussian noise on Poisson batches. All these bounds hold together with {audit.confidence:.0%} confidence, and a verdict of "
-        f"violation is false at most {audit.false_alarm_rate:.1%} of the time."
+        "A canary is a made-up record that is as conspicuous as a record can be. We trained a"
+        " small twin of this run many times, with and without one, and let each observer guess"
+        " which. “ε at least” holds for any mechanism. “As stated mechanism” also assumes Gaussian"
+        f" noise on Poisson batches. All these bounds hold together with {audit.confidence:.0%}"
+        f" confidence, and a verdict of violation is false at most {audit.false_alarm_rate:.1%} of"
+        " the time."
     )
     rows = [
         [
@@ -65,11 +68,15 @@ def _canaries(run: RunReport, audit: Audit, drawn: bool) -> Iterator[Block]:
             rounded_up(each.claimed_epsilon),
             rounded_down(each.epsilon_lower_bound),
             rounded_down(each.epsilon_mechanism_bound),
-            "violation"
-            if each.violation
-            else "–"
-            if each.detectable_noise_shortfall is None
-            else f"{each.detectable_noise_shortfall:.0%}",
+            (
+                "violation"
+                if each.violation
+                else (
+                    "–"
+                    if each.detectable_noise_shortfall is None
+                    else f"{each.detectable_noise_shortfall:.0%}"
+                )
+            ),
         ]
         for each in findings
     ]
@@ -91,11 +98,14 @@ def _canaries(run: RunReport, audit: Audit, drawn: bool) -> Iterator[Block]:
         yield Bullets(notes)
     if drawn:
         of_worst = [each for each in findings if each.client == findings[0].client]
-        caption = "Canary attacks on the worst-off site. An untrusted observer's curve that is clearly above the black line breaks the claim."
+        caption = (
+            "Canary attacks on the worst-off site. An untrusted observer's curve that is clearly"
+            " above the black line breaks the claim."
+        )
         explained = [each for each in of_worst if each.gap]
         yield Figures(
             [
-                figures.rocs(of_worst, run.analysis and run.analysis.allowed_roc, caption),
+                figures.rocs(of_worst, run.allowed_roc, caption),
                 *([figures.gap(explained)] if explained else []),
             ]
         )
@@ -124,7 +134,10 @@ def _subgroups(run: RunReport) -> Iterator[Block]:
     ]
     text = f"The strongest was {best.attack}, by the {best.observer}."
     if details.holder_accuracy is not None:
-        text += f" It names the site that holds a member {details.holder_accuracy:.0%} of the time, where chance gives {details.holder_chance:.0%}."
+        text += (
+            f" It names the site that holds a member {details.holder_accuracy:.0%} of the time,"
+            f" where chance gives {details.holder_chance:.0%}."
+        )
     yield Paragraph(text + " These are its most exposed classes and sites." * bool(groups))
     if groups:
         rows = [
@@ -142,9 +155,12 @@ def _membership(run: RunReport, audit: Audit, drawn: bool) -> Iterator[Block]:
     counts = max((details for _, details in findings), key=lambda details: details.members)
     shadows = max(details.shadow_models for _, details in findings)
     yield Paragraph(
-        f"Each attack tried to tell {counts.members:,} training rows from {counts.non_members:,} that were held out at random"
-        + f", some with the help of {shadows} shadow models" * bool(shadows)
-        + ". An AUC of 0.5 is chance. Brackets give 95% intervals, each on its own; the best of many attacks tends to look better than it is."
+        f"Each attack tried to tell {counts.members:,} training rows from {counts.non_members:,}"
+        " that were held out at random"
+        + f", some with the help of {shadows} shadow models"
+        * bool(shadows)
+        + ". An AUC of 0.5 is chance. Brackets give 95% intervals, each on its own; the best of"
+        " many attacks tends to look better than it is."
     )
     rows = [
         [
@@ -175,7 +191,7 @@ def _membership(run: RunReport, audit: Audit, drawn: bool) -> Iterator[Block]:
             [
                 figures.rocs(
                     list(best.values())[::-1],
-                    run.analysis and run.analysis.allowed_roc,
+                    run.allowed_roc,
                     "Each observer's best attack on real rows.",
                 )
             ]
@@ -189,7 +205,8 @@ def _properties(audit: Audit) -> Iterator[Block]:
         return
     yield Heading("Sites: property inference")
     yield Paragraph(
-        f"The {findings[0][0].observer} tried to learn one group's share of a site's data. {findings[0][0].summary}"
+        f"The {findings[0][0].observer} tried to learn one group's share of a site's data."
+        f" {findings[0][0].summary}"
     )
     rows = [
         [
@@ -197,9 +214,11 @@ def _properties(audit: Audit) -> Iterator[Block]:
             _auc(each),
             "no limit" if leak.auc_allowed is None else rounded_up(leak.auc_allowed, 2),
             f"{100 * leak.share_error:.1f} points (chance {100 * leak.share_error_by_chance:.0f})",
-            "–"
-            if leak.onset_accuracy is None
-            else f"{leak.onset_accuracy:.0%} (chance {leak.onset_chance:.0%})",
+            (
+                "–"
+                if leak.onset_accuracy is None
+                else f"{leak.onset_accuracy:.0%} (chance {leak.onset_chance:.0%})"
+            ),
         ]
         for each, leak in findings
     ]

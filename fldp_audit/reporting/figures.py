@@ -71,7 +71,8 @@ def epsilon_by_round(analysis: Analysis) -> Figure:
 
     return _figure(
         draw,
-        "The worst-off client's ε after each round that it took part in. Every curve is a valid bound on the same training; lower is tighter.",
+        "The worst-off client's ε after each round that it took part in. Every curve is a valid"
+        " bound on the same training; lower is tighter.",
     )
 
 
@@ -150,7 +151,8 @@ def gap(findings: Sequence[Finding]) -> Figure:
 
     return _figure(
         draw,
-        "From the measured bound to the claim. Only the accountant's slack could be taken off the claim as it stands.",
+        "From the measured bound to the claim. Only the accountant's slack could be taken off the"
+        " claim as it stands.",
     )
 
 

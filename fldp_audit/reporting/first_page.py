@@ -43,15 +43,22 @@ def _meaning(audit: Audit | None) -> str:
             "The guarantee below is calculated, but no attack has tested it. Run fldp-audit audit."
         )
     if audit.verdict == "violation":
-        return f"{audit.summary} {audit.problems[0]} Do not release the model, and do not rely on the figures below."
+        return (
+            f"{audit.summary} {audit.problems[0]} Do not release the model, and do not rely on the"
+            " figures below."
+        )
     if audit.verdict == "no-claim":
-        return "Treat the model and the updates as being as sensitive as the data. The attacks below show only the least that leaks."
+        return (
+            "Treat the model and the updates as being as sensitive as the data. The attacks below"
+            " show only the least that leaks."
+        )
     if audit.verdict == "inconclusive":
         return f"{audit.summary} The guarantee below is calculated, not confirmed."
     return (
-        "We attacked this training, and it leaked no more than its guarantee allows. "
-        f"Had even {audit.detectable_noise_shortfall:.0%} of the protective noise been missing, we would have noticed. "
-        "A test cannot prove that there is no fault, nor that the guarantee is strong enough for your purpose."
+        "We attacked this training, and it leaked no more than its guarantee allows. Had even"
+        f" {audit.detectable_noise_shortfall:.0%} of the protective noise been missing, we would"
+        " have noticed. A test cannot prove that there is no fault, nor that the guarantee is"
+        " strong enough for your purpose."
     )
 
 
@@ -72,8 +79,9 @@ def _protection(run: RunReport) -> Iterator[Block]:
         yield Paragraph("Nobody, against anyone.")
         return
     yield Paragraph(
-        f"The guarantee covers {_UNITS[run.plan.unit]}. Its strength is the number ε: the smaller, the less anyone "
-        f"can learn. It holds with δ = {run.plan.delta:.2g}, a tiny allowance for exceptions. The worst-off site comes first."
+        f"The guarantee covers {_UNITS[run.plan.unit]}. Its strength is the number ε: the smaller,"
+        f" the less anyone can learn. It holds with δ = {run.plan.delta:.2g}, a tiny allowance for"
+        " exceptions. The worst-off site comes first."
     )
     epsilons = {(each.client, each.observer): each.epsilon for each in run.guarantees}
     names = [run.ledger.accounts[index].client for index in run.ledger.by_exposure()]
@@ -92,7 +100,8 @@ def _protection(run: RunReport) -> Iterator[Block]:
     yield Table(["Site", "Against the server", "Against another site", "Against the public"], rows)
     if run.plan.trust == "distributed":
         yield Paragraph(
-            "This relies on secure aggregation, which was simulated as an ideal sum. A deployment must provide it.",
+            "This relies on secure aggregation, which was simulated as an ideal sum. A deployment"
+            " must provide it.",
             small=True,
         )
 
@@ -102,25 +111,41 @@ def _found(finding: Finding | None) -> str:
         return "no attack on real members was run"
     rate = finding.membership.rates[0]
     if rate.tpr is None or rate.interval is None:
-        return f"with {finding.membership.non_members} held-out rows, our attacks cannot measure so small a rate"
+        return (
+            f"with {finding.membership.non_members} held-out rows, our attacks cannot measure so"
+            " small a rate"
+        )
     low, high = (100 * each for each in rate.interval)
-    return f"our best attack found {100 * rate.tpr:.0f} (likely {math.floor(low)} to {math.ceil(high)})"
+    return (
+        f"our best attack found {100 * rate.tpr:.0f} (likely {math.floor(low)} to"
+        f" {math.ceil(high)})"
+    )
 
 
 def _risk(run: RunReport) -> Iterator[Block]:
     yield Heading("The risk")
-    opening = "Suppose that an attacker tries to tell who was in the training data. At 1 false accusation in 100,"
+    opening = (
+        "Suppose that an attacker tries to tell who was in the training data. At 1 false accusation"
+        " in 100,"
+    )
     if run.analysis is None:
         yield Paragraph(
-            f"{opening} nothing limits how many of 100 members they can identify; {_found(best_membership(run))}."
+            f"{opening} nothing limits how many of 100 members they can identify;"
+            f" {_found(best_membership(run))}."
         )
         return
     most = math.ceil(100 * run.analysis.tpr_at_1pct_fpr)
     who = "no attacker other than the server" if run.plan.trusted else "no attacker"
     claimed = "the claim is that " if run.audit and run.audit.verdict == "violation" else ""
-    text = f"{opening} {claimed}{who} can identify more than {most} of 100 members; {_found(best_membership(run))}. Guessing finds 1."
+    text = (
+        f"{opening} {claimed}{who} can identify more than {most} of 100 members;"
+        f" {_found(best_membership(run))}. Guessing finds 1."
+    )
     if run.plan.trusted:
-        text += f" Nothing limits the trusted server; as the server, {_found(best_membership(run, trusted=True))}."
+        text += (
+            " Nothing limits the trusted server; as the server,"
+            f" {_found(best_membership(run, trusted=True))}."
+        )
     yield Paragraph(text)
 
 
@@ -157,7 +182,10 @@ def _not_covered(run: RunReport) -> Iterator[Block]:
     ]
     if leaks:
         best = max(leaks, key=lambda each: each.auc or 0)
-        site += f" The {best.observer} could rank two sites by such a share correctly {best.auc:.0%} of the time."
+        site += (
+            f" The {best.observer} could rank two sites by such a share correctly {best.auc:.0%} of"
+            " the time."
+        )
     public = (
         "The number of sites and their names"
         if run.plan.unit == "client"
@@ -169,8 +197,14 @@ def _not_covered(run: RunReport) -> Iterator[Block]:
         * (run.plan.unit == "record")
         + [
             "Tuning and earlier runs on the same data. Each spends privacy of its own.",
-            f"{public}, the columns' names and kinds, and the label's values. They are treated as public.",
-            "This report's own measurements on real rows: the accuracies, the attacks on real members, and how many rows they used.",
+            (
+                f"{public}, the columns' names and kinds, and the label's values. They are treated"
+                " as public."
+            ),
+            (
+                "This report's own measurements on real rows: the accuracies, the attacks on real"
+                " members, and how many rows they used."
+            ),
         ]
     )
 

@@ -120,7 +120,7 @@ def _flowables(block: blocks.Block) -> Iterator[platypus.Flowable]:
             )
         case blocks.Banner():
             fill, edge = _TONES[block.tone]
-            style = [
+            style: list[Any] = [
                 ("BACKGROUND", (0, 0), (0, 0), fill),
                 ("LINEBEFORE", (0, 0), (0, 0), 5, edge),
                 ("LEFTPADDING", (0, 0), (0, 0), 12),

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from fldp_audit import serial
-from fldp_audit.accountants import spend
+from fldp_audit.accountants import Bound, spend
 from fldp_audit.auditing.findings import Audit
 from fldp_audit.errors import Refusal
-from fldp_audit.federation.ledger import Ledger
+from fldp_audit.federation.ledger import Ledger, Spending
 from fldp_audit.reporting.analysis import analyse, second_opinion
 from fldp_audit.reporting.report import REPORT_FORMAT, Report, RunReport, assemble
 
@@ -73,7 +73,10 @@ def _finding_problems(run: RunReport, audit: Audit) -> Iterator[str]:
         if finding.claimed_epsilon is not None and not math.isclose(
             finding.claimed_epsilon, expected, rel_tol=_TOLERANCE
         ):
-            yield f"the finding {finding.attack!r} cites an epsilon of {finding.claimed_epsilon:.6g}, not {expected:.6g}."
+            yield (
+                f"the finding {finding.attack!r} cites an epsilon of {finding.claimed_epsilon:.6g},"
+                f" not {expected:.6g}."
+            )
     if bool(audit.problems) != (audit.verdict == "violation") or (run.analysis is None) != (
         audit.verdict == "no-claim"
     ):
@@ -86,7 +89,7 @@ def _accountant_problems(run: RunReport, used: set[str]) -> Iterator[str]:
         run.ledger,
         {(each.client, each.observer): each.epsilon for each in run.guarantees},
     )
-    bounds = {}
+    bounds: dict[Spending, tuple[Bound, Bound]] = {}
     for account in (ledger.accounts[index] for index in ledger.by_exposure()):
         if account.spent not in bounds:
             events, is_worst = account.spent.events, len(bounds) < _SECOND_OPINIONS

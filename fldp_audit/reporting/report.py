@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fldp_audit import serial
-from fldp_audit.auditing.findings import Audit, Verdict
+from fldp_audit.auditing.findings import Audit, Roc, Verdict
 from fldp_audit.errors import Refusal
 from fldp_audit.federation.ledger import Guarantee, Ledger
 from fldp_audit.federation.plan import Plan
@@ -35,6 +35,10 @@ class RunReport:
     analysis: Analysis | None
     training: Outcome
     audit: Audit | None
+
+    @property
+    def allowed_roc(self) -> Roc | None:
+        return self.analysis.allowed_roc if self.analysis else None
 
 
 @dataclass(frozen=True)

@@ -35,13 +35,20 @@ def _unit(plan: Plan) -> str:
 
 def _trust(plan: Plan) -> str:
     return {
-        "local": "Local. Each site adds its own noise and trusts nobody. The server sees each noisy update.",
-        "distributed": (
-            "Distributed. Each site adds a share of the noise, and the server sees only the sum. Secure aggregation was simulated "
-            f"as an ideal sum. The guarantee holds with at most {counted(plan.colluders, 'curious site')} in collusion and {counted(plan.dropouts, 'dropout')}; "
-            "a round with more dropouts is not released."
+        "local": (
+            "Local. Each site adds its own noise and trusts nobody. The server sees each noisy"
+            " update."
         ),
-        "central": "Central. A trusted server sees the sites' updates without noise, and adds noise to their sum.",
+        "distributed": (
+            "Distributed. Each site adds a share of the noise, and the server sees only the sum."
+            " Secure aggregation was simulated as an ideal sum. The guarantee holds with at most"
+            f" {counted(plan.colluders, 'curious site')} in collusion and"
+            f" {counted(plan.dropouts, 'dropout')}; a round with more dropouts is not released."
+        ),
+        "central": (
+            "Central. A trusted server sees the sites' updates without noise, and adds noise to"
+            " their sum."
+        ),
     }[plan.trust] + " Observers are curious, but follow the protocol."
 
 
@@ -52,9 +59,15 @@ def _sampling(plan: Plan) -> str:
         else f"Each {plan.unit} joins each batch independently (Poisson sampling). "
     )
     if plan.client_sample_rate < 1:
-        return f"{inside}Each site joins each round in secret, with chance {plan.client_sample_rate:.4g}."
+        return (
+            f"{inside}Each site joins each round in secret, with chance"
+            f" {plan.client_sample_rate:.4g}."
+        )
     if plan.schedule:
-        return f"{inside}{plan.clients_per_round:,} sites take part in each round. The schedule is public, and no privacy is credited to it."
+        return (
+            f"{inside}{plan.clients_per_round:,} sites take part in each round. The schedule is"
+            " public, and no privacy is credited to it."
+        )
     return f"{inside}Every site takes part in every round."
 
 
@@ -64,8 +77,10 @@ def _preprocessing(run: RunReport) -> str:
         return "Nothing was learned from the private rows before training."
     worst = run.ledger.guarantee(run.ledger.accounts[run.ledger.by_exposure()[0]], "public")
     return (
-        f"Ranges or categories of {counted(estimated, 'column')} were estimated from {counted(run.plan.preprocessing.steps, 'noisy histogram')} each, "
-        f"with σ = {run.plan.preprocessing.noise_multiplier:.4g}. The ε above includes this; training alone has ε = {rounded_up(worst.training_epsilon)}."
+        f"Ranges or categories of {counted(estimated, 'column')} were estimated from"
+        f" {counted(run.plan.preprocessing.steps, 'noisy histogram')} each, with σ ="
+        f" {run.plan.preprocessing.noise_multiplier:.4g}. The ε above includes this; training alone"
+        f" has ε = {rounded_up(worst.training_epsilon)}."
     )
 
 
@@ -80,52 +95,87 @@ def _guarantee(run: RunReport, analysis: Analysis) -> list[tuple[str, str]]:
     return [
         (
             "Kind of guarantee",
-            "Approximate differential privacy, for all that an untrusted observer sees during and after training.",
+            (
+                "Approximate differential privacy, for all that an untrusted observer sees during"
+                " and after training."
+            ),
         ),
         (
             "Privacy loss",
-            f"ε = {rounded_up(analysis.epsilon, 4)} at δ = {plan.delta:.4g}, for the worst-off site, {analysis.worst_client}.",
+            (
+                f"ε = {rounded_up(analysis.epsilon, 4)} at δ = {plan.delta:.4g}, for the worst-off"
+                f" site, {analysis.worst_client}."
+            ),
         ),
         (
             "As Gaussian DP",
-            f"μ = {rounded_up(analysis.mu)} up to a slack of 1e-10, which overstates error rates by at most {analysis.mu_regret:.1g}. "
-            f"No attack's true positive rate exceeds its false positive rate by more than {percent(analysis.advantage, up=True)}.",
+            (
+                f"μ = {rounded_up(analysis.mu)} up to a slack of 1e-10, which overstates error"
+                f" rates by at most {analysis.mu_regret:.1g}. No attack's true positive rate"
+                " exceeds its false positive rate by more than"
+                f" {percent(analysis.advantage, up=True)}."
+            ),
         ),
         ("Unit of privacy", _unit(plan)),
         (
             "Adjacency",
-            "Zero-out: one unit's data is replaced by nothing, its place staying. Swapping it for other data counts as two such changes.",
+            (
+                "Zero-out: one unit's data is replaced by nothing, its place staying. Swapping it"
+                " for other data counts as two such changes."
+            ),
         ),
         ("Trust model", _trust(plan)),
         ("Sampling", _sampling(plan)),
         (
             "Mechanism",
-            f"Each {clipped} is clipped to norm {plan.clip_norm:g}, and Gaussian noise is added to the sum, over {plan.rounds:,} rounds.",
+            (
+                f"Each {clipped} is clipped to norm {plan.clip_norm:g}, and Gaussian noise is added"
+                f" to the sum, over {plan.rounds:,} rounds."
+            ),
         ),
         (
             "Randomness",
-            "Noise and sampling come from AES-256 under keys from the operating system, which are never stored. Arithmetic is in floating point.",
+            (
+                "Noise and sampling come from AES-256 under keys from the operating system, which"
+                " are never stored. Arithmetic is in floating point."
+            ),
         ),
         (
             "Accountant",
-            f"{plan.accountant}. {composition}. The least valid ε lies between {rounded_down(analysis.tight.at_least, 5)} and {rounded_up(analysis.tight.epsilon, 5)}.",
+            (
+                f"{plan.accountant}. {composition}. The least valid ε lies between"
+                f" {rounded_down(analysis.tight.at_least, 5)} and"
+                f" {rounded_up(analysis.tight.epsilon, 5)}."
+            ),
         ),
         (
             "Independent check",
-            f"{second.method} puts it between {rounded_down(second.at_least, 4)} and {rounded_up(second.epsilon, 4)}.",
+            (
+                f"{second.method} puts it between {rounded_down(second.at_least, 4)} and"
+                f" {rounded_up(second.epsilon, 4)}."
+            ),
         ),
         ("Preprocessing", _preprocessing(run)),
         (
             "Query model",
-            "One model from one fixed data set. Using the model afterwards, however often, costs no more privacy.",
+            (
+                "One model from one fixed data set. Using the model afterwards, however often,"
+                " costs no more privacy."
+            ),
         ),
         (
             "Side channels",
-            "Running time, memory use and error messages are not protected. All sites were simulated by one operator, who holds all the data.",
+            (
+                "Running time, memory use and error messages are not protected. All sites were"
+                " simulated by one operator, who holds all the data."
+            ),
         ),
         (
             "Bias",
-            "Clipping and noise usually cost small groups and rare classes the most accuracy. This report does not measure that.",
+            (
+                "Clipping and noise usually cost small groups and rare classes the most accuracy."
+                " This report does not measure that."
+            ),
         ),
     ]
 
@@ -149,22 +199,34 @@ def _method(run: RunReport) -> list[tuple[str, str]]:
     return [
         (
             "Data",
-            f"{about.data}, at {counted(len(plan.clients), 'site')}. The model predicts {about.label} ({len(about.classes)} classes) from {inputs}.",
+            (
+                f"{about.data}, at {counted(len(plan.clients), 'site')}. The model predicts"
+                f" {about.label} ({len(about.classes)} classes) from {inputs}."
+            ),
         ),
         (
             "Released",
-            f"The model {about.model}, with {run.training.parameters:,} trained parameters, and how its inputs are encoded.",
+            (
+                f"The model {about.model}, with {run.training.parameters:,} trained parameters, and"
+                " how its inputs are encoded."
+            ),
         ),
         (
             "Training",
-            f"FedAvg; learning rate {plan.learning_rate:g}, momentum {plan.momentum:g}, server learning rate {plan.server_learning_rate:g}.",
+            (
+                f"FedAvg; learning rate {plan.learning_rate:g}, momentum {plan.momentum:g}, server"
+                f" learning rate {plan.server_learning_rate:g}."
+            ),
         ),
         ("Run", f"{about.run_id}, started {about.started}."),
         ("Versions", ", ".join(f"{name} {version}" for name, version in about.versions.items())),
         ("To repeat it", _command(run)),
         (
             "To check it",
-            "Write this report with --format json, and run fldp-audit recheck on that file. A repeat draws new noise and spends privacy again.",
+            (
+                "Write this report with --format json, and run fldp-audit recheck on that file. A"
+                " repeat draws new noise and spends privacy again."
+            ),
         ),
     ]
 

@@ -50,7 +50,8 @@ class RunFolder:
         found = self._json("Manifest").get("format")
         if found != FORMAT:
             raise Refusal(
-                f"{path} has format {found}, and this release reads format {FORMAT}. Upgrade fldp-audit."
+                f"{path} has format {found}, and this release reads format {FORMAT}. Upgrade"
+                " fldp-audit."
             )
 
     @staticmethod
@@ -61,7 +62,8 @@ class RunFolder:
     def refuse_occupied(cls, path: Path) -> None:
         if cls.holds_run(path):
             raise Refusal(
-                f"{path} already holds a run, which is never overwritten. Choose another --out, or --resume."
+                f"{path} already holds a run, which is never overwritten. Choose another --out, or"
+                " --resume."
             )
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise Refusal(

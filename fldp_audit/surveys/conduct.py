@@ -68,9 +68,11 @@ def audit_mechanism(mechanism: Mechanism, share: float = 1.0) -> tuple[float, Ve
     half_the_noise = Tally.unlucky(
         TradeOff.of_guarantee(2 * mechanism.epsilon, 0).tpr, mechanism.audit_trials
     )
-    return bound, "no-violation-found" if half_the_noise.rates(alarm).epsilon(
-        0
-    ) > mechanism.epsilon else "inconclusive"
+    return bound, (
+        "no-violation-found"
+        if half_the_noise.rates(alarm).epsilon(0) > mechanism.epsilon
+        else "inconclusive"
+    )
 
 
 def _column(data: Any, column: str | None, is_number: bool) -> NDArray[np.floating]:
@@ -105,9 +107,8 @@ def _answers(
         raise Refusal("Give either --people, to simulate them, or --data with --column.")
     if people is None:
         low, high = bounds or (0, 1)
-        return np.clip(
-            (_column(data, column, bool(bounds)).astype(float) - low) / (high - low), 0, 1
-        )
+        answers = _column(data, column, bool(bounds)).astype(float)
+        return np.asarray(np.clip((answers - low) / (high - low), 0, 1))
     limits.check_count("number of people", people, 1, MAX_PEOPLE)
     limits.check_range("share", share, 0, 1)
     return (
@@ -191,7 +192,10 @@ def survey(
     settings = [(epsilon * factor, count) for factor in (0.1, 0.3, 1, 3)] + [
         (epsilon, max(round(count * factor), 1)) for factor in (0.01, 0.1, 10, 100)
     ]
-    note = f"Local noise is {rows[0].rmse / rows[1].rmse:,.0f} times the curator's, and needs no trust."
+    note = (
+        f"Local noise is {rows[0].rmse / rows[1].rmse:,.0f} times the curator's, and needs no"
+        " trust."
+    )
     note += f" Both estimates together cost ε = {2 * epsilon:.4g}." if data is not None else ""
     note += " The constant curator is a bad example: it is private at no ε." if not bounds else ""
     return Survey(

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from fldp_audit import plotting
-from fldp_audit.surveys.conduct import Survey
+from fldp_audit.surveys.conduct import Errors, Survey
 
 
 def plot_errors(survey: Survey, path: Path) -> None:
-    panels = [
+    panels: list[tuple[str, str, list[tuple[float, Errors]]]] = [
         (
             "ε",
             f"{survey.people:,} people",

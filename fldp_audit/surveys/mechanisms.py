@@ -102,7 +102,7 @@ class ConstantCurator(Mechanism):
     people: int = 1
     trust, audit_trials = "central", 2_000_000
 
-    def release(self, values: Answers) -> NDArray[np.float64]:
+    def release(self, values: Answers) -> NDArray[np.floating]:
         return values + _CONSTANT * self.top * self.people
 
     def rmse(self, people: int) -> float:

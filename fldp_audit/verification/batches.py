@@ -16,7 +16,10 @@ from fldp_audit.accountants.losses import Floats
 from fldp_audit.auditing.findings import Check
 from fldp_audit.engine.sampling import Indices
 
-_WHY = "The accounting assumes Poisson sampling, in which each record joins each batch by a coin of its own."
+_WHY = (
+    "The accounting assumes Poisson sampling, in which each record joins each batch by a coin of"
+    " its own."
+)
 
 
 def _too_few(found: float, expected: float) -> float:
@@ -88,7 +91,10 @@ class BatchLog:
 
     def checks(self, error: float) -> list[Check]:
         steps_kept = self.most_steps <= self.stated.steps
-        steps = f"The function takes up to {self.most_steps} steps in a round, and {self.stated.steps} were stated."
+        steps = (
+            f"The function takes up to {self.most_steps} steps in a round, and {self.stated.steps}"
+            " were stated."
+        )
         if not self.sizes:
             return [Check("steps", steps_kept, steps)] if self.most_steps else []
         if self._never_repeats(error / 2):

@@ -41,7 +41,8 @@ class Claim:
             return cls(int(records), int(rounds), epsilon, delta, None)
         if sample_rate is None or noise_multiplier is None or steps is None:
             raise Refusal(
-                "Give the sample rate, the noise multiplier and the steps a round together, or none of them."
+                "Give the sample rate, the noise multiplier and the steps a round together, or none"
+                " of them."
             )
         limits.check_range("sample rate", sample_rate, limits.MIN_SAMPLE_RATE, 1)
         limits.check_range("noise multiplier", noise_multiplier, 0.05, 1e4)
@@ -75,7 +76,10 @@ def check_accounting(claim: Claim, mechanism: SampledGaussian) -> Check:
         return Check(
             "accounting", True, "The claim follows from the stated mechanism over all rounds."
         )
-    summary = f"The claim does not follow from the stated mechanism: {claim.rounds} rounds of it have an epsilon of {rounded_down(whole.at_least, 4)}, not {claim.epsilon:g}."
+    summary = (
+        f"The claim does not follow from the stated mechanism: {claim.rounds} rounds of it have an"
+        f" epsilon of {rounded_down(whole.at_least, 4)}, not {claim.epsilon:g}."
+    )
     if claim.rounds > 1 and one.at_least <= claim.epsilon <= 1.5 * one.epsilon:
         summary += " The claim fits one round. Is a new accountant made in each?"
     return Check("accounting", False, summary)

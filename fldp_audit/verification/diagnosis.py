@@ -1,5 +1,6 @@
 """What looks wrong, in words. It only explains a violation that a valid test has found."""
 
+import math
 from collections import Counter
 
 import numpy as np
@@ -24,7 +25,7 @@ def strength(played: Played, mechanism: SampledGaussian) -> float:
         played.placement.group
         * mechanism.sample_rate
         * mechanism.steps
-        / (mechanism.noise_multiplier * merged**0.5)
+        / (mechanism.noise_multiplier * math.sqrt(merged))
     )
     return float(np.mean(played.shifts or [0])) / expected
 
@@ -56,13 +57,31 @@ def too_strong(
     """Compares canaries spread over all layers with canaries on single weights."""
     ratio, batch = strength(spread, mechanism), mechanism.sample_rate * records
     if ratio > 1.4 * strength(single, mechanism) > 0:
-        return "A gradient that is spread out gets further than one on a single weight: clipping is per layer or per coordinate, not per record."
+        return (
+            "A gradient that is spread out gets further than one on a single weight: clipping is"
+            " per layer or per coordinate, not per record."
+        )
     if seen_rate and 1.03 * mechanism.sample_rate < seen_rate < 2 * ratio * mechanism.sample_rate:
-        return f"Records are sampled at a rate of about {seen_rate:.3g}, not {mechanism.sample_rate:.3g}."
+        return (
+            f"Records are sampled at a rate of about {seen_rate:.3g}, not"
+            f" {mechanism.sample_rate:.3g}."
+        )
     if batch > 3 and 0.8 < ratio / batch < 1.25:
-        return f"The noise is about {ratio:.0f} times too small, which is the batch size. Is it divided by that twice?"
+        return (
+            f"The noise is about {ratio:.0f} times too small, which is the batch size. Is it"
+            " divided by that twice?"
+        )
     if ratio > 4:
-        return f"A record weighs about {ratio:,.0f} times as much against the noise as stated. Is clipping missing or done after averaging, or does some step lack noise?"
+        return (
+            f"A record weighs about {ratio:,.0f} times as much against the noise as stated. Is"
+            " clipping missing or done after averaging, or does some step lack noise?"
+        )
     if ratio > 1.02:
-        return f"The noise is about {1 - 1 / ratio:.0%} short for the clip norm, or the clipping {ratio:.2f} times too wide."
-    return "A record's mean weight is as stated, but some draws leak more. Are batches or noise tied to each other?"
+        return (
+            f"The noise is about {1 - 1 / ratio:.0%} short for the clip norm, or the clipping"
+            f" {ratio:.2f} times too wide."
+        )
+    return (
+        "A record's mean weight is as stated, but some draws leak more. Are batches or noise tied"
+        " to each other?"
+    )

@@ -152,7 +152,7 @@ class Table:
         return np.concatenate([self.subject.call(*blank).steps for _ in range(calls)])
 
     def play_buffers(self, played: Played) -> bool:
-        """One trial on a model with BatchNorm. False if the function refuses it or leaves its buffers alone."""
+        """One trial with BatchNorm. False if the function refuses it or keeps its buffers."""
         count = min(self.subject.records, _NORMALISED_FEATURES)
         present, features = (
             self._random.random(count) < 0.5,

@@ -106,7 +106,10 @@ def with_mechanism_bound(
     return replace(
         finding,
         epsilon_mechanism_bound=epsilon_at_noise(claim.whole_run(mechanism), refuted, claim.delta),
-        assumption=f"every round is {mechanism.steps} Gaussian steps on Poisson batches at rate {mechanism.sample_rate:.4g}, with one unknown noise",
+        assumption=(
+            f"every round is {mechanism.steps} Gaussian steps on Poisson batches at rate"
+            f" {mechanism.sample_rate:.4g}, with one unknown noise"
+        ),
         detectable_noise_shortfall=None if finding.violation else detectable_shortfall(is_caught),
     )
 

@@ -108,7 +108,8 @@ class _Examination:
             finding = judging.against_claim("buffers", played, self.claim, self.error, self.alarm)
         self.note(
             finding,
-            "It trains a model with BatchNorm, whose running statistics carry the data past clipping and noise.",
+            "It trains a model with BatchNorm, whose running statistics carry the data past"
+            " clipping and noise.",
         )
 
     def test_runs(
@@ -202,7 +203,10 @@ class _Examination:
         shifts, trials = self.table.record_shifts
         exposed = exposed_records(np.maximum(self.log.excess_draws(), shifts / np.sqrt(trials + 1)))
         if len(exposed) and not self.is_settled:
-            cause = f"Sampling is not uniform: {len(exposed):,} of the records are used more often than the rest."
+            cause = (
+                f"Sampling is not uniform: {len(exposed):,} of the records are used more often than"
+                " the rest."
+            )
             self.test_steps(
                 "exposed-records",
                 Placement("spread", exposed, min(usual.group, len(exposed))),

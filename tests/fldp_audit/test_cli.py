@@ -88,7 +88,8 @@ def test_a_violation_exits_with_3(cli, tmp_path, monkeypatch):
 
 def test_a_users_model_may_print_and_run_on_opacus(cli, tmp_path):
     (tmp_path / "net.py").write_text(
-        "from torch import nn\nprint('hello')\ndef make(shape, n):\n    return nn.Sequential(nn.Linear(shape[0], 4), nn.PReLU(), nn.Linear(4, n))\n"
+        "from torch import nn\nprint('hello')\ndef make(shape, n):\n    return"
+        " nn.Sequential(nn.Linear(shape[0], 4), nn.PReLU(), nn.Linear(4, n))\n"
     )
     for engine in "fast", "opacus":
         result = cli(
@@ -215,7 +216,10 @@ def test_the_accounting_commands(cli, tmp_path):
 
 
 def test_verify_from_the_command_line(cli):
-    claim = "--records 1000 --rounds 20 --epsilon 2.9 --delta 1e-5 --sample-rate 0.1 --noise-multiplier 1.1 --steps-per-round 10"
+    claim = (
+        "--records 1000 --rounds 20 --epsilon 2.9 --delta 1e-5 --sample-rate 0.1 --noise-multiplier"
+        " 1.1 --steps-per-round 10"
+    )
     assert (
         "fits one round"
         in cli(
@@ -307,9 +311,11 @@ def test_a_wheel_has_every_file_and_runs_beside_a_users_attacks_py(tmp_path):
     source = tmp_path / "source"
     for name in tracked:
         (source / name).parent.mkdir(parents=True, exist_ok=True)
-        (source / name).symlink_to(Path(name).readlink()) if Path(name).is_symlink() else (
-            source / name
-        ).write_bytes(Path(name).read_bytes())
+        (
+            (source / name).symlink_to(Path(name).readlink())
+            if Path(name).is_symlink()
+            else (source / name).write_bytes(Path(name).read_bytes())
+        )
     pip = [
         sys.executable,
         "-m",
@@ -336,7 +342,10 @@ def test_a_wheel_has_every_file_and_runs_beside_a_users_attacks_py(tmp_path):
     assert installed == {f"fldp_audit/{name.removeprefix('fldp_audit/')}" for name in packaged}
 
     (tmp_path / "attacks.py").write_text("raise SystemExit('the wrong module')")
-    code = "import fldp_audit as f; f.run(data='digits', epsilon=3, rounds=2, audit_seconds=0.3, out='run'); print(f.attacks.__file__)"
+    code = (
+        "import fldp_audit as f; f.run(data='digits', epsilon=3, rounds=2, audit_seconds=0.3,"
+        " out='run'); print(f.attacks.__file__)"
+    )
     output = subprocess.check_output(
         [sys.executable, "-c", code],
         cwd=tmp_path,

@@ -132,7 +132,8 @@ def stack(tables: Sequence[Cells]) -> Cells:
         differing = set(map(name_key, table.columns)) ^ set(map(name_key, first.columns))
         if differing:
             raise Refusal(
-                f"Only one of {first.files[0]} and {table.files[0]} has the column {min(differing)!r}."
+                f"Only one of {first.files[0]} and {table.files[0]} has the column"
+                f" {min(differing)!r}."
             )
     for name in first.columns:
         parts = [table.columns[table.find(name)] for table in tables]

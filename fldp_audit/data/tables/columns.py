@@ -141,7 +141,8 @@ class ColumnReader:
             raise self.cells.refuse(
                 row,
                 name,
-                "may be day first or month first. Say which with --date-order day-first or month-first.",
+                "may be day first or month first. Say which with --date-order day-first or"
+                " month-first.",
             )
         return best
 

@@ -13,7 +13,10 @@ Order = Literal["day-first", "month-first"]
 
 _TIME = r"[T ,]+\d{1,2}:\d{2}(:\d{2}([.,]\d+)?)?\s*([AaPp]\.?[Mm]\.?)?\s*(Z|UTC|GMT|[+-]\d{2}:?\d{0,2})?$"
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
-_SHAPE = r"(?i)^([a-z]+,? )?(\d{1,4}|[a-z]{3,9})(st|nd|rd|th)?[-/., ]+(\d{1,2}|[a-z]{3,9})(st|nd|rd|th)?[-/., ]+\d{1,4}\.?$"
+_SHAPE = (
+    r"(?i)^([a-z]+,? )?(\d{1,4}|[a-z]{3,9})(st|nd|rd|th)?[-/.,"
+    r" ]+(\d{1,2}|[a-z]{3,9})(st|nd|rd|th)?[-/., ]+\d{1,4}\.?$"
+)
 _EPOCH = date(1970, 1, 1).toordinal()
 
 

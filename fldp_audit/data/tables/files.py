@@ -71,7 +71,8 @@ def _parse(
         # Empty cells past the last column are harmless; any other mismatch may shift values.
         if len(cells) < width or "".join(cells[width:]).strip():
             raise Refusal(
-                f"Row {first_row + place} of {source} has {len(cells)} cells, but the header has {width}."
+                f"Row {first_row + place} of {source} has {len(cells)} cells, but the header has"
+                f" {width}."
             )
     if mended:
         rest = pa.table([[cells[at] for _, cells in mended] for at in range(width)], names)

@@ -34,7 +34,7 @@ def identifier_reason(name: str, column: Column, cells: pa.ChunkedArray) -> str 
         rows, distinct = len(values), min(pc.count_distinct(cells).as_py(), len(values))
         # Measurements may all differ too, but they do not count up or all have the same many digits.
         counts_up = np.ptp(values) < 3 * rows or (np.diff(values) > 0).all()
-        nearly_unique = distinct >= rows * 0.99 and (counts_up or values.min() >= 1e6)
+        nearly_unique = distinct >= rows * 0.99 and bool(counts_up or values.min() >= 1e6)
     if distinct < min(_FEWEST_VALUES, max(rows, 5)):
         return None
     if nearly_unique:

@@ -56,7 +56,8 @@ def read_labels(cells: Cells, name: str, classes: tuple[str, ...] | None) -> Cat
         labels = _recode(cells, name, labels, classes)
     if not 2 <= len(labels.keys) <= MAX_CLASSES:
         raise Refusal(
-            f"The label {name!r} has {len(labels.keys):,} different values; it needs 2 to {MAX_CLASSES:,}."
+            f"The label {name!r} has {len(labels.keys):,} different values; it needs 2 to"
+            f" {MAX_CLASSES:,}."
         )
     lone = np.bincount(labels.codes)[labels.codes] == 1
     if lone.any() and not classes:
@@ -100,8 +101,8 @@ def _features(
             and (reason := identifier_reason(name, column, cells.columns[name]))
         ):
             raise Refusal(
-                f"The column {name!r} looks like an identifier: {reason}. Leave it out with --drop, "
-                "protect each person's rows together with --person-column, or use it with --keep."
+                f"The column {name!r} looks like an identifier: {reason}. Leave it out with --drop,"
+                " protect each person's rows together with --person-column, or use it with --keep."
             )
         columns[name] = column
     return columns

@@ -114,9 +114,12 @@ def architectures(draw):
         draw(st.sampled_from([nn.LayerNorm(5), nn.RMSNorm(5), nn.Sigmoid(), nn.GELU()])),
         nn.Flatten(),
     ]
-    return nn.Sequential(
-        *layers, nn.Linear(nn.Sequential(*layers)(torch.zeros(1, *shape)).numel(), CLASSES)
-    ), shape
+    return (
+        nn.Sequential(
+            *layers, nn.Linear(nn.Sequential(*layers)(torch.zeros(1, *shape)).numel(), CLASSES)
+        ),
+        shape,
+    )
 
 
 @settings(max_examples=30)
@@ -165,7 +168,7 @@ AWKWARD = {
     ),
     "in place on a sequence": (
         with_layers(lambda m, x: m.head(m.inner(x[:, None].expand(-1, 2, -1)).relu_().sum(1))),
-        Layerwise,
+        None,
     ),
     "a view of a convolution": (
         with_layers(
@@ -302,3 +305,14 @@ def test_round_off_never_lets_a_gradient_past_the_clip_norm():
     for gradients in Explicit(spiky), Products(outputs, inputs):
         exact = type(gradients)(*(each.double() for each in gradients)).written_out().norm(dim=1)
         assert (exact * clip_factors(gradients.squared_norms(), 1e-6)).max() <= 1e-6
+
+
+@pytest.mark.parametrize("name", ["resnet", "conv1d"])
+def test_a_nan_stays_with_its_record_in_grouped_convolutions(name):
+    model, features = (
+        WORKLOADS[name].factory(WORKLOADS[name].shape, CLASSES),
+        torch.randn(6, *WORKLOADS[name].shape),
+    )
+    wild = features.clone()
+    wild[2] = math.nan
+    assert (sum_by(Layerwise, model, wild) - sum_by(Layerwise, model, features)).norm() <= 0.05

@@ -201,7 +201,8 @@ def test_recheck_uses_two_accountants_and_refuses_other_files(runs, tmp_path, cl
 
 _MEASURE = """<iframe src="{name}.html" style="width:{width}px" onload="
 const page = contentDocument, broken = [...page.images].filter(image => !image.naturalWidth).length;
-document.body.append(`[overflow ${{page.documentElement.scrollWidth > {width}}}, broken ${{broken}}, scripts ${{page.scripts.length}}]`)
+const overflow = page.documentElement.scrollWidth > {width};
+document.body.append(`[overflow ${{overflow}}, broken ${{broken}}, scripts ${{page.scripts.length}}]`)
 "></iframe>"""
 
 
@@ -213,7 +214,10 @@ def test_in_a_browser_at_desktop_and_phone_width(runs, tmp_path):
         assert not re.search(r'(src|href)="(?!data:)', (tmp_path / f"{name}.html").read_text())
     frames = (_MEASURE.format(name=name, width=width) for name in names for width in (375, 1280))
     (tmp_path / "frames.html").write_text(f"<body>{''.join(frames)}</body>")
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync --allow-file-access-from-files --dump-dom"
+    flags = (
+        "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
+        " --disable-component-update --disable-sync --allow-file-access-from-files --dump-dom"
+    )
     command = [
         "chromium",
         *flags.split(),
