@@ -1,7 +1,7 @@
 """Composing privacy losses to a target accuracy, in one direction of adjacency or in both."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from operator import add
 
@@ -17,6 +17,7 @@ _ATTEMPTS = 8
 _PROFILE_ANCHORS = (0.5, 1e-2, 1e-5, 1e-9, 1e-13)
 _BLOCK_GROWTH = 1.3
 _ROUNDS_APART = 16
+_STRIDE = 0.03  # of the rounds so far
 
 
 def directions(parts: Parts) -> list[Parts]:
@@ -138,26 +139,31 @@ def _total(rounds: Sequence[Parts]) -> Parts:
 
 
 def _running_block(
-    rounds: Sequence[Parts], first: int, delta: float, accuracy: float, at_most: float
-) -> Iterator[float]:
-    """ε after each of `rounds[first:]`, on one grid planned for the last, whose ε is `at_most`."""
-    before = _total(rounds[: first + 1])
+    rounds: Sequence[Parts], first: int, stride: int, delta: float, accuracy: float, at_most: float
+) -> Floats:
+    """ε after each of `rounds[first:]`, on one grid planned for the last, whose ε is `at_most`.
+
+    Every `stride` rounds share the bound of the last of them.
+    """
+    before = _total(rounds[: first + stride])
     survey = Survey(_total(rounds), delta)
     last = min(survey.estimate_epsilon(delta), at_most)
     survey.focus(last)
     grid = survey.grid(last, delta, accuracy * max(last, 0.01 * survey.spread), accuracy)
-    spectrum, step, previous = _compose(before, grid), None, None
+    spectrum, step, previous, bounds = _compose(before, grid), None, None, []
     around = min(Survey(before, delta).estimate_epsilon(delta), last)
-    for index in range(first, len(rounds)):
+    for index in range(first, len(rounds), stride):
         if index > first:
-            if step is None or rounds[index] != previous:
-                step, previous = _compose(rounds[index], grid), rounds[index]
+            added = rounds[index : index + stride]
+            if step is None or added != previous:
+                step, previous = _compose(_total(added), grid), added
             spectrum += step
         window = Window(spectrum, grid, around)
         while (epsilon := window.upper_epsilon(delta)) == window.valid_from and window.start > 0:
             window = Window(spectrum, grid, window.start)  # ε lies below the window
         around = min(epsilon, last)
-        yield epsilon
+        bounds.append(epsilon)
+    return np.repeat(bounds, stride)[: len(rounds) - first]
 
 
 def running_epsilon(rounds: Sequence[Parts], delta: float, accuracy: float) -> list[float]:
@@ -169,9 +175,10 @@ def running_epsilon(rounds: Sequence[Parts], delta: float, accuracy: float) -> l
     while (first := len(bounds)) < len(rounds):
         end = min(int(first * _BLOCK_GROWTH), len(rounds))
         last = epsilon_bracket(_total(rounds[:end]), delta, 10 * accuracy)[1]
-        block = np.fromiter(_running_block(rounds[:end], first, delta, accuracy, last), float)
-        for tolerance in (10 * accuracy, accuracy):
-            other = np.fromiter(_running_block(reverse[:end], first, delta, tolerance, last), float)
+        block = _running_block(rounds[:end], first, 1, delta, accuracy, last)
+        # The lesser direction need only be resolved well enough to show that it is the lesser.
+        for stride, slack in ((math.ceil(first * _STRIDE), 10), (1, 10), (1, 1)):
+            other = _running_block(reverse[:end], first, stride, delta, slack * accuracy, last)
             if (other <= block).all():
                 break
         bounds += np.maximum(block, other).tolist()

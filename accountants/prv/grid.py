@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -29,6 +30,15 @@ class Grid:
     spacing: float
     tail: float
     ceiling: float  # one step's loss above this is split between it and infinity
+
+    @cached_property
+    def offsets(self) -> Floats:
+        return np.arange(self.size) * self.mesh
+
+    @cached_property
+    def discounts(self) -> Floats:
+        """What undoes the tilt at each offset: one row for P, and one for Q."""
+        return np.exp(np.outer([-self.tilt, -self.tilt - 1], self.offsets))
 
 
 def _rough_cuts(loss: PrivacyLoss, tail: float) -> Floats:

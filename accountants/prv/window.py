@@ -24,12 +24,13 @@ def _invert(spectrum: Spectrum, size: int) -> tuple[Floats, Floats]:
     return np.fft.irfft(fourier, size), uniform
 
 
-def _log_tails(masses: Floats, decay: Floats) -> Floats:
-    """log Σ masses[j] exp(-decay[j]) over j >= k, for each k. `decay` ascends from 0."""
+def _log_tails(masses: Floats, grid: Grid, extra_tilt: int) -> Floats:
+    """log Σ masses[j] exp(-tilt offsets[j]) over j >= k, for each k."""
+    tilt = grid.tilt + extra_tilt
     with np.errstate(divide="ignore"):
-        if decay[-1] < 600:
-            return np.log(np.cumsum((masses * np.exp(-decay))[::-1])[::-1])
-        return np.logaddexp.accumulate((np.log(masses) - decay)[::-1])[::-1]
+        if tilt * grid.offsets[-1] < 600:
+            return np.log(np.cumsum((masses * grid.discounts[extra_tilt])[::-1]))[::-1]
+        return np.logaddexp.accumulate((np.log(masses) - tilt * grid.offsets)[::-1])[::-1]
 
 
 def _best_epsilon(p: Floats, log_q: Floats, delta: float) -> float:
@@ -50,7 +51,6 @@ class Window:
         self.period = grid.size * grid.mesh
         first = max(math.floor((around - SHARE_BELOW * self.period) / grid.mesh), -1)
         self.start = first * grid.mesh
-        self.offsets = np.arange(grid.size) * grid.mesh
         masses, self.uniform_error = _invert(spectrum, grid.size)
         self.masses = np.roll(masses, -first, axis=1)
         reach = (grid.flanks[1] + 1) * (abs(self.start) + self.period)
@@ -60,7 +60,7 @@ class Window:
         tilt = self.grid.tilt + extra_tilt
         masses = np.maximum(self.masses[row] + side * self.uniform_error[row], 0)
         scale = self.spectrum.log_scale[row] - tilt * self.start
-        return np.asarray(_log_tails(masses, tilt * self.offsets) + scale)
+        return np.asarray(_log_tails(masses, self.grid, extra_tilt) + scale)
 
     def _log_chernoff(self, flank: int, at: Floats | float) -> Floats:
         """A bound on log P(loss >= at)."""
@@ -94,7 +94,7 @@ class Window:
 
     def lower_epsilon(self, delta: float) -> float:
         """From tests that reject inside the window from some point on."""
-        losses, inflate = self.start + self.offsets, self.spectrum.mass_error + self.rounding
+        losses, inflate = self.start + self.grid.offsets, self.spectrum.mass_error + self.rounding
         if not inflate < 1:
             return 0.0
         p = np.exp(np.minimum(self._tails(0, -1, 0) - inflate, 600))
