@@ -93,6 +93,8 @@ def show_verdict(audit: Audit) -> None:
     say(f"{audit.verdict}: {audit.summary}", VERDICT_STYLES[audit.verdict])
     for problem in audit.problems:
         say(f"- {problem}")
+    if audit.verdict != "violation" and "violation" in audit.earlier_verdicts:
+        say("An earlier audit found a violation, which still stands.", VERDICT_STYLES["violation"])
 
 
 def closing_cells(accuracy: float, claimed: float, audit: Audit) -> list[str]:
