@@ -33,7 +33,7 @@ class Grid:
 
     @cached_property
     def offsets(self) -> Floats:
-        return np.arange(self.size) * self.mesh
+        return np.arange(self.size, dtype=np.float64) * self.mesh
 
     @cached_property
     def discounts(self) -> Floats:

@@ -29,7 +29,8 @@ def _log_tails(masses: Floats, grid: Grid, extra_tilt: int) -> Floats:
     tilt = grid.tilt + extra_tilt
     with np.errstate(divide="ignore"):
         if tilt * grid.offsets[-1] < 600:
-            return np.log(np.cumsum((masses * grid.discounts[extra_tilt])[::-1]))[::-1]
+            tails: Floats = np.cumsum((masses * grid.discounts[extra_tilt])[::-1])
+            return np.log(tails)[::-1]
         return np.logaddexp.accumulate((np.log(masses) - tilt * grid.offsets)[::-1])[::-1]
 
 
