@@ -81,7 +81,7 @@ def private_step(plan: Plan, habits: Habits) -> float:
     if plan.unit == "client":
         noise, stable = (
             final_noise(replace(plan, server_learning_rate=1.0)),
-            habits.longest_step / 2,
+            habits.longest_step / 5,  # clipped updates agree far more than clipped gradients do
         )
     else:
         noise, stable = (
