@@ -25,6 +25,17 @@ def seeded_keys(monkeypatch):
     monkeypatch.setattr(randomness, "os", SimpleNamespace(urandom=random.Random(0).randbytes))
 
 
+@pytest.fixture(autouse=True)
+def seeded_attackers(monkeypatch):
+    """The coins of referees and attackers, which the product leaves unseeded."""
+    seeds, generator = random.Random(1), np.random.default_rng
+    monkeypatch.setattr(
+        np.random,
+        "default_rng",
+        lambda seed=None: generator(seeds.getrandbits(64) if seed is None else seed),
+    )
+
+
 @pytest.fixture(scope="session")
 def cli():
     """Runs a command. With --json, `.values` is what it wrote."""

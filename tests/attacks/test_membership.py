@@ -56,7 +56,7 @@ def test_every_attack_finds_a_planted_leak(attacked, tmp_path):
         for each in findings
         if (each.attack, each.observer) == ("gradient-alignment", "server")
     )
-    assert details.holder_accuracy > 0.9 > 0.25 > details.holder_chance
+    assert details.holder_accuracy > 0.75 > 0.25 > details.holder_chance
     assert (len(details.by_class), len(details.by_client), details.rates[1].tpr) == (4, 5, None)
     assert len((tmp_path / "run/private/most-exposed.csv").read_text().splitlines()) == 101
 

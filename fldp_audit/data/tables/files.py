@@ -3,6 +3,7 @@
 import csv
 import io
 from collections import Counter
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -127,9 +128,10 @@ def _workbook_column(cells: tuple[Any, ...]) -> pa.ChunkedArray:
 
 def read_workbook(path: Path, sheet: str | None) -> Cells:
     workbook = CalamineWorkbook.from_path(path)
+    load = partial(workbook.get_sheet_by_name, load_merged_cells=False)
     if sheet is None:
         # A sheet of notes is no table, so it does not make the choice ambiguous.
-        sheets = [workbook.get_sheet_by_name(name) for name in workbook.sheet_names]
+        sheets = map(load, workbook.sheet_names)
         tables = [each.name for each in sheets if each.width > 1 and each.height > 2]
         if len(tables) > 1:
             raise Refusal(
@@ -138,7 +140,7 @@ def read_workbook(path: Path, sheet: str | None) -> Cells:
         sheet = (tables or workbook.sheet_names)[0]
     if sheet not in workbook.sheet_names:
         raise unknown("sheet", sheet, workbook.sheet_names)
-    rows = workbook.get_sheet_by_name(sheet).to_python(skip_empty_area=False)
+    rows = load(sheet).to_python(skip_empty_area=False)
     opening = [[_cell_text(cell) for cell in row] for row in rows[:HEADER_SEARCH_ROWS]]
     skipped = find_header(opening, path.name) + 1
     if skipped == len(rows):
