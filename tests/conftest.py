@@ -11,8 +11,6 @@ from click.testing import CliRunner
 
 from fldp_audit.cli import main
 
-# On a busy machine, torch's spinning threads would make some tests ten times slower.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
 )

@@ -1,5 +1,6 @@
 """Measuring without one contestant disturbing the other."""
 
+import os
 import resource
 import sys
 import time
@@ -34,5 +35,6 @@ def peak_megabytes() -> float:
 
 
 def in_new_process(work: Callable[..., Value], *arguments: Any) -> Value:
+    os.environ.pop("GOMP_SPINCOUNT", None)  # the command line's setting might slow a peer
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(work, *arguments).result()

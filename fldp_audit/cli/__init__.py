@@ -1,7 +1,12 @@
 """The command line. Commands import what they need when they run, so that `--help` is quick."""
 
+import os
+
 from fldp_audit.cli import accounting, auditing, experiments, reporting, training
 from fldp_audit.cli.frame import Program
+
+# Torch's idle threads spin for so long that a busy machine makes a run several times slower.
+os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 main = Program(
     "fldp-audit",
