@@ -163,13 +163,6 @@ class Trainer:
         with torch_seeded(secrets.randbits(63)):
             yield from on_all_cores(work, stacks)
 
-    def train_all(self, start: Tensor, records: Records, cohort: Cohort, recipe: Recipe) -> Tensor:
-        """`train`, with the weights of all models in one matrix."""
-        trained = start.new_empty(len(cohort), self.layout.size)
-        for models, weights in self.train(start, records, cohort, recipe):
-            trained[models] = weights
-        return trained
-
     def predict(self, weights: Tensor, features: Tensor) -> Tensor:
         """The outputs (models, records, outputs) of each row of `weights` on the same records."""
 

@@ -18,6 +18,13 @@ class Unstackable(nn.Linear):
     pass
 
 
+def train_all(trainer, start, records, cohort, recipe):
+    trained = start.new_empty(len(cohort), trainer.layout.size)
+    for models, weights in trainer.train(start, records, cohort, recipe):
+        trained[models] = weights
+    return trained
+
+
 def counting(records, *, kind=nn.Linear, engine="fast"):
     """A trainer under which weight i counts the draws of record i, in clip norms."""
     trainer = Trainer(
@@ -35,8 +42,8 @@ def draws(records, rate, steps, models, **settings):
     cohort = Cohort.of(
         [np.arange(records)] * models, sample_rate=rate, noise_multiplier=0, steps=steps
     )
-    return trainer.train_all(
-        torch.zeros(records), data, cohort, Recipe(rate * records, clip_norm=1)
+    return train_all(
+        trainer, torch.zeros(records), data, cohort, Recipe(rate * records, clip_norm=1)
     ).numpy()
 
 
@@ -69,7 +76,7 @@ def test_noise_cannot_be_replayed_or_stored(monkeypatch):
     for _ in range(2):
         torch.manual_seed(0)
         np.random.seed(0)  # noqa: NPY002
-        results.append(trainer.train_all(torch.zeros(4), data, cohort, Recipe(1, clip_norm=1)))
+        results.append(train_all(trainer, torch.zeros(4), data, cohort, Recipe(1, clip_norm=1)))
     assert (results[0] != results[1]).all()
     with pytest.raises(TypeError, match="cannot be copied"):
         copy.deepcopy(SecureRandom())
@@ -93,7 +100,7 @@ def test_an_empty_batch_is_a_step_with_noise_over_the_expected_size(settings):
     cohort = Cohort.of(
         [np.arange(15), np.arange(15, 20)], sample_rate=1e-6, noise_multiplier=[2, 5], steps=[9, 4]
     )
-    weights = trainer.train_all(torch.zeros(3000), data, cohort, Recipe(1e-6, clip_norm=0.5))
+    weights = train_all(trainer, torch.zeros(3000), data, cohort, Recipe(1e-6, clip_norm=0.5))
     assert weights.std(dim=1).tolist() == pytest.approx(
         [2 * 0.5 * 3 / 15, 5 * 0.5 * 2 / 5], rel=0.06
     )
@@ -111,8 +118,8 @@ def test_momentum_matches_torch():
         Trainer(model, (4,), 2),
         Cohort.of([np.arange(9)] * 2, sample_rate=1, noise_multiplier=0, steps=[5, 8]),
     )
-    ours = trainer.train_all(
-        trainer.layout.weights_of(model), Records(x, y), cohort, Recipe(0.1, 0.9)
+    ours = train_all(
+        trainer, trainer.layout.weights_of(model), Records(x, y), cohort, Recipe(0.1, 0.9)
     )
     optimiser = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     for _ in range(5):
@@ -129,8 +136,8 @@ def test_a_persons_rows_are_drawn_together_and_share_one_clip_norm(settings, mos
     trainer, data = counting(len(owners), **settings)
     data = Records(data.features, data.labels, People.of(np.arange(len(owners)), owners))
     cohort = Cohort.of([np.arange(3)] * 12, sample_rate=0.5, noise_multiplier=0, steps=1)
-    moved = trainer.train_all(
-        torch.zeros(len(owners)), data, cohort, Recipe(1.5, clip_norm=1)
+    moved = train_all(
+        trainer, torch.zeros(len(owners)), data, cohort, Recipe(1.5, clip_norm=1)
     ).numpy()
     drawn = moved * np.bincount(owners)[owners]
     assert set(drawn.round(3).ravel().tolist()) == {0, 1}
@@ -146,7 +153,8 @@ def test_dropout_keeps_the_mean():
 def test_the_callers_generator_and_threads_are_left_alone():
     trainer, data = counting(4, kind=Unstackable)
     state, threads = torch.get_rng_state(), torch.get_num_threads()
-    trainer.train_all(
+    train_all(
+        trainer,
         torch.zeros(4),
         data,
         Cohort.of([np.arange(4)] * 3, sample_rate=1, noise_multiplier=1, steps=1),
@@ -163,7 +171,7 @@ def test_one_models_nan_never_reaches_another_in_its_stack(rate):
     cohort = Cohort.of(
         [np.arange(60), np.arange(60, 100)], sample_rate=rate, noise_multiplier=0, steps=[30, 20]
     )
-    weights = trainer.train_all(
-        torch.zeros(8), Records(x, torch.arange(100) % 2), cohort, Recipe(0.1)
+    weights = train_all(
+        trainer, torch.zeros(8), Records(x, torch.arange(100) % 2), cohort, Recipe(0.1)
     )
     assert weights.isfinite().all(dim=1).tolist() == [False, True]
