@@ -8,6 +8,7 @@ import click
 
 from fldp_audit.cli.frame import Answer, command
 from fldp_audit.cli.options import PATH, given
+from fldp_audit.rounding import rounded_up
 
 _EXPERIMENTS = {
     "paper": "paper",
@@ -108,7 +109,8 @@ def survey(plot: Path | None, **options: Any) -> Answer:
             for row in result.rows
         ]
         title = (
-            f"The {result.statistic} among {result.people:,} people, at ε = {result.epsilon:.4g}"
+            f"The {result.statistic} among {result.people:,} people,"
+            f" at ε = {rounded_up(result.epsilon, 4)}"
         )
         terminal.show_table(
             ["Mechanism", "Trust", "Estimate (95%)", "RMSE", "ε at least", "Verdict"],
@@ -117,7 +119,12 @@ def survey(plot: Path | None, **options: Any) -> Answer:
             title=title,
         )
         errors = [
-            [f"{each.epsilon:.3g}", f"{each.people:,}", f"{each.local:.2g}", f"{each.central:.2g}"]
+            [
+                rounded_up(each.epsilon),
+                f"{each.people:,}",
+                f"{each.local:.2g}",
+                f"{each.central:.2g}",
+            ]
             for each in result.errors
         ]
         terminal.show_table(

@@ -22,7 +22,7 @@ def show_guarantees(guarantees: list[Guarantee]) -> None:
         [
             each.client,
             rounded_up(each.epsilon, 4),
-            f"{each.delta:.3g}",
+            rounded_up(each.delta),
             f"{each.noise_multiplier:.4g}",
             f"{each.sample_rate:.4g}",
             f"{each.steps:,}",

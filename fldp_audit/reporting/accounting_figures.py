@@ -10,6 +10,7 @@ from fldp_audit import plotting
 from fldp_audit.accountants import BUDGETS, Row, Setting, accountant_names, spend_by_round
 from fldp_audit.accountants.comparison import stated_by_round
 from fldp_audit.reporting.analysis import EpsilonCurve
+from fldp_audit.rounding import rounded_up
 
 _ORDER = "prv", "rdp", "advanced", "basic"
 
@@ -63,6 +64,6 @@ def plot_comparison(setting: Setting, rows: Sequence[Row], path: Path) -> None:
                     for row, each in zip(shown, values, strict=True)
                 ],
             )
-            axes.set_title(f"{title}, δ = {setting.delta:.3g}")
+            axes.set_title(f"{title}, δ = {rounded_up(setting.delta)}")
         figure.legend(*every_axes[0].get_legend_handles_labels(), loc="outside right center")
         plotting.save(figure, path)

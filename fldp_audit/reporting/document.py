@@ -58,7 +58,7 @@ def _combined(report: Report) -> Iterator[Block]:
             f"ε = {rounded_up(each.epsilon[observer])}" if each.unit else "units differ"
             for observer in OBSERVERS
         ]
-        rows.append([runs, *cells, f"{each.delta:.2g}"])
+        rows.append([runs, *cells, rounded_up(each.delta)])
     yield Table(
         ["Runs", "Against the server", "Against another site", "Against the public", "δ"], rows
     )

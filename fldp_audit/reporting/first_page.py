@@ -80,7 +80,7 @@ def _protection(run: RunReport) -> Iterator[Block]:
         return
     yield Paragraph(
         f"The guarantee covers {_UNITS[run.plan.unit]}. Its strength is the number ε: the smaller,"
-        f" the less anyone can learn. It holds with δ = {run.plan.delta:.2g}, a tiny allowance for"
+        f" the less anyone can learn. It holds with δ = {rounded_up(run.plan.delta)}, a tiny allowance for"
         " exceptions. The worst-off site comes first."
     )
     epsilons = {(each.client, each.observer): each.epsilon for each in run.guarantees}

@@ -103,7 +103,7 @@ def _guarantee(run: RunReport, analysis: Analysis) -> list[tuple[str, str]]:
         (
             "Privacy loss",
             (
-                f"ε = {rounded_up(analysis.epsilon, 4)} at δ = {plan.delta:.4g}, for the worst-off"
+                f"ε = {rounded_up(analysis.epsilon, 4)} at δ = {rounded_up(plan.delta)}, for the worst-off"
                 f" site, {analysis.worst_client}."
             ),
         ),

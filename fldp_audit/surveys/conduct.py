@@ -16,6 +16,7 @@ from fldp_audit.data.tables.cells import Cells
 from fldp_audit.data.tables.columns import ColumnReader
 from fldp_audit.data.tables.roles import rows_with
 from fldp_audit.errors import Refusal
+from fldp_audit.rounding import rounded_up
 from fldp_audit.study import ColumnFacts, Study
 from fldp_audit.surveys import mechanisms
 from fldp_audit.surveys.mechanisms import Mechanism
@@ -196,7 +197,11 @@ def survey(
         f"Local noise is {rows[0].rmse / rows[1].rmse:,.0f} times the curator's, and needs no"
         " trust."
     )
-    note += f" Both estimates together cost ε = {2 * epsilon:.4g}." if data is not None else ""
+    note += (
+        f" Both estimates together cost ε = {rounded_up(2 * epsilon, 4)}."
+        if data is not None
+        else ""
+    )
     note += " The constant curator is a bad example: it is private at no ε." if not bounds else ""
     return Survey(
         "mean" if bounds else "share of yes",

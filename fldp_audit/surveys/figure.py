@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from fldp_audit import plotting
+from fldp_audit.rounding import rounded_up
 from fldp_audit.surveys.conduct import Errors, Survey
 
 
@@ -15,7 +16,7 @@ def plot_errors(survey: Survey, path: Path) -> None:
         ),
         (
             "People",
-            f"ε = {survey.epsilon:.3g}",
+            f"ε = {rounded_up(survey.epsilon)}",
             [(each.people, each) for each in survey.errors if each.epsilon == survey.epsilon],
         ),
     ]

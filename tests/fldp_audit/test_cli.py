@@ -354,3 +354,24 @@ def test_a_wheel_has_every_file_and_runs_beside_a_users_attacks_py(tmp_path):
     )
     assert Path(output.strip()).is_relative_to(tmp_path / "site")
     assert (tmp_path / "run/report.html").exists()
+
+
+def test_a_printed_delta_is_rounded_up(cli, tmp_path):
+    options = [
+        "--data",
+        "breast-cancer",
+        "--clients",
+        "2",
+        "--rounds",
+        "1",
+        "--epsilon",
+        "3",
+        "--delta",
+        "8.333e-5",
+    ]
+    assert "8.34e-05" in cli("train", *options, "--out", tmp_path / "run").stdout
+    cli("report", tmp_path / "run", "--format", "md")
+    text = (tmp_path / "run/report.md").read_text(encoding="utf-8").replace("\\", "")
+    assert "δ = 8.34e-05" in text
+    assert "8.3e-05" not in text
+    assert "8.33e-05" not in text
