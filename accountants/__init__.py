@@ -20,7 +20,7 @@ from fldp_audit.accountants.protocol import Accountant, Bound
 from fldp_audit.accountants.prv import PrvAccountant
 from fldp_audit.accountants.registry import accountant_names, get_accountant
 from fldp_audit.accountants.tradeoff import GaussianFit, TradeOff
-from fldp_audit.errors import Refusal
+from fldp_audit.common.errors import Refusal
 
 __all__ = [
     "BUDGETS",

@@ -11,7 +11,7 @@ from fldp_audit.accountants import limits
 from fldp_audit.accountants.events import Event
 from fldp_audit.accountants.protocol import Accountant, Bound
 from fldp_audit.accountants.registry import get_accountant
-from fldp_audit.errors import unknown
+from fldp_audit.common.errors import unknown
 
 Budget = Literal["whole-run", "per-round"]
 BUDGETS: tuple[Budget, ...] = get_args(Budget)

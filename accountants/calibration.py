@@ -16,7 +16,7 @@ from fldp_audit.accountants.protocol import Accountant
 from fldp_audit.accountants.registry import get_accountant
 from fldp_audit.accountants.search import smallest_passing
 from fldp_audit.accountants.tradeoff import TradeOff
-from fldp_audit.errors import Refusal
+from fldp_audit.common.errors import Refusal
 
 _TOLERANCE = 5e-4
 

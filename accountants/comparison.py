@@ -10,7 +10,7 @@ from fldp_audit.accountants.budgets import BUDGETS, Budget, Rounds, spend, spend
 from fldp_audit.accountants.calibration import calibrate_noise
 from fldp_audit.accountants.events import SampledGaussian
 from fldp_audit.accountants.registry import accountant_names
-from fldp_audit.errors import Refusal
+from fldp_audit.common.errors import Refusal
 
 
 def steps_in_epochs(records: int, batch_size: int, epochs: float) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from fldp_audit.accountants import limits
-from fldp_audit.errors import Refusal
+from fldp_audit.common.errors import Refusal
 
 
 def _check_noise_and_steps(noise_multiplier: float, steps: int) -> None:

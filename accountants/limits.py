@@ -3,7 +3,7 @@
 import math
 from numbers import Real
 
-from fldp_audit.errors import Refusal
+from fldp_audit.common.errors import Refusal
 
 MIN_SAMPLE_RATE = 1e-9
 MIN_NOISE, MAX_NOISE = 1e-3, 1e6

@@ -21,7 +21,7 @@ from fldp_audit.accountants.losses import Floats
 from fldp_audit.accountants.protocol import Accountant
 from fldp_audit.accountants.prv import PrvAccountant
 from fldp_audit.accountants.rdp import RenyiAccountant
-from fldp_audit.errors import Refusal
+from fldp_audit.common.errors import Refusal
 
 _MAX_LOSS = 5000.0  # its exponential must fit a long double
 _DELTA_ERROR = 1e-3  # as a share of δ

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fldp_audit.accountants import limits
 from fldp_audit.accountants.events import Event, is_noiseless, merge
 from fldp_audit.accountants.search import smallest_passing
-from fldp_audit.errors import Failure
+from fldp_audit.common.errors import Failure
 
 
 @dataclass(frozen=True)

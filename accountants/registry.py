@@ -3,7 +3,7 @@
 from importlib.metadata import EntryPoint, entry_points
 
 from fldp_audit.accountants.protocol import Accountant
-from fldp_audit.errors import Refusal, unknown
+from fldp_audit.common.errors import Refusal, unknown
 
 ENTRY_POINT_GROUP = "fldp_audit.accountants"
 

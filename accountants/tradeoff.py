@@ -16,7 +16,7 @@ from fldp_audit.accountants.losses import ROUNDING, Floats
 from fldp_audit.accountants.prv import compose
 from fldp_audit.accountants.prv.accountant import parts_of
 from fldp_audit.accountants.prv.grid import Parts, Survey
-from fldp_audit.errors import Refusal
+from fldp_audit.common.errors import Refusal
 
 _LINES = 1500
 _LARGEST_EPSILON = 700.0  # its exponential still fits a float

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from scipy import special, stats
 
 from fldp_audit.accountants import TradeOff
-from fldp_audit.accountants.losses import FiniteLoss, Floats, normal_cells
+from fldp_audit.accountants.losses import FiniteLoss, normal_cells
 from fldp_audit.accountants.prv.grid import Parts
+from fldp_audit.common.arrays import Floats
 
 _REACH = 9.0  # standard deviations of noise covered beyond the shifts
 _TABLE = 1500

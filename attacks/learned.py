@@ -5,10 +5,11 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import PolynomialFeatures, StandardScaler
 
-from fldp_audit.attacks.protocol import Floats, Knowledge, MembershipAttack
+from fldp_audit.attacks.protocol import Knowledge, MembershipAttack
 from fldp_audit.attacks.released_model import confidence
 from fldp_audit.attacks.updates import alignment, at_own_site, loss_change
 from fldp_audit.attacks.views import View
+from fldp_audit.common.arrays import Floats
 
 
 def _signals(view: View, knowledge: Knowledge) -> Floats:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fldp_audit.accountants.losses import Floats
+from fldp_audit.common.arrays import Floats
 
 _RELATED = 0.5  # far beyond chance for hundreds of directions
 _FLOOR = 1e-4  # of all movement; below it is round-off

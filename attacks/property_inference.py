@@ -7,7 +7,7 @@ from sklearn.linear_model import RidgeClassifierCV, RidgeCV
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from fldp_audit.attacks.protocol import Floats
+from fldp_audit.common.arrays import Floats
 
 Updates = NDArray[np.float32]  # (clients, rounds, coordinates), as the observer sees them
 

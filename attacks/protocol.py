@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fldp_audit.attacks.views import View
+from fldp_audit.common.arrays import Floats
 from fldp_audit.engine import Trainer
 from fldp_audit.study import OBSERVERS, Observer
 
-Floats = NDArray[np.float64]
 Value = TypeVar("Value")
 
 

@@ -6,7 +6,7 @@ from fldp_audit.attacks.learned import Learned
 from fldp_audit.attacks.protocol import MembershipAttack
 from fldp_audit.attacks.released_model import LossThreshold, OfflineLira, OnlineLira, Rmia
 from fldp_audit.attacks.updates import GradientAlignment, LossChange
-from fldp_audit.errors import Refusal
+from fldp_audit.common.errors import Refusal
 
 ENTRY_POINT_GROUP = "fldp_audit.attacks"
 

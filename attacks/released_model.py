@@ -5,8 +5,9 @@ import torch
 from scipy import special, stats
 from torch import Tensor
 
-from fldp_audit.attacks.protocol import Floats, Knowledge, MembershipAttack
+from fldp_audit.attacks.protocol import Knowledge, MembershipAttack
 from fldp_audit.attacks.views import View
+from fldp_audit.common.arrays import Floats
 
 _MODELS_AT_ONCE = 8
 _VARIANCE_PRIOR = 16  # shadow models' worth of trust in the variance pooled over all candidates

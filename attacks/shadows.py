@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fldp_audit.common.arrays import Indices
 from fldp_audit.engine import Records, Trainer
-from fldp_audit.engine.sampling import Indices
 from fldp_audit.federation.plan import Plan
 from fldp_audit.federation.rounds import Clients, Federations
 from fldp_audit.federation.watching import KeptRound, Watcher

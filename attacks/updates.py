@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from scipy import special
 
 from fldp_audit.attacks.alignment import Aligner
-from fldp_audit.attacks.protocol import Floats, Knowledge, MembershipAttack
+from fldp_audit.attacks.protocol import Knowledge, MembershipAttack
 from fldp_audit.attacks.released_model import log_odds, masked_mean
 from fldp_audit.attacks.views import PublicView, SeenRound, View
+from fldp_audit.common.arrays import Floats
 
 
 class Evidence(NamedTuple):

@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from fldp_audit.engine.sampling import Indices
+from fldp_audit.common.arrays import Indices
 from fldp_audit.federation.plan import Plan
 from fldp_audit.federation.watching import KeptRound
 from fldp_audit.study import Observer

@@ -4,7 +4,7 @@ from typing import Any
 
 from fldp_audit import api
 from fldp_audit.experiments.notebook import Notebook, Result, Table
-from fldp_audit.rounding import percent
+from fldp_audit.presentation.rounding import percent
 
 _PRIVACY: dict[str, dict[str, Any]] = {
     "no-dp": {"no_privacy": True},

@@ -7,10 +7,10 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fldp_audit import serial
-from fldp_audit.errors import Refusal, unknown
-from fldp_audit.progress import Progress, quiet
-from fldp_audit.store.atomic import write_atomically
+from fldp_audit.common import serial
+from fldp_audit.common.atomic import write_atomically
+from fldp_audit.common.errors import Refusal, unknown
+from fldp_audit.common.progress import Progress, quiet
 
 Result = dict[str, Any]
 Part = TypeVar("Part")

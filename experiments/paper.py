@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from fldp_audit import api, plotting
+from fldp_audit import api
 from fldp_audit.accountants import spend
 from fldp_audit.experiments.notebook import Notebook, Result, Table
 from fldp_audit.federation.ledger import Ledger
-from fldp_audit.rounding import percent, rounded_down, rounded_up
+from fldp_audit.presentation import plotting
+from fldp_audit.presentation.rounding import percent, rounded_down, rounded_up
 from fldp_audit.store.contents import Outcome
 from fldp_audit.store.folder import RunFolder
 

@@ -3,9 +3,10 @@
 from itertools import product
 from typing import Any
 
-from fldp_audit import api, plotting
+from fldp_audit import api
 from fldp_audit.experiments.notebook import Notebook, Result, Table
-from fldp_audit.rounding import percent, rounded_up
+from fldp_audit.presentation import plotting
+from fldp_audit.presentation.rounding import percent, rounded_up
 
 _TRUSTS = "local", "distributed", "central"
 _EPSILONS = {"record": (0.1, 0.3, 1, 3), "client": (1, 3, 10, 30)}

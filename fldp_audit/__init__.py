@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fldp_audit.errors import Failure, Refusal
+from fldp_audit.common.errors import Failure, Refusal
 
 if TYPE_CHECKING:
     from fldp_audit.api import Run, audit, check, load_model, run, train

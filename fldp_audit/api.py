@@ -8,13 +8,13 @@ from torch import nn
 
 from fldp_audit.auditing.findings import Audit
 from fldp_audit.auditing.referee import audit_folder, check_request
+from fldp_audit.common.errors import Refusal
+from fldp_audit.common.progress import Progress, quiet
 from fldp_audit.data.dataset import Dataset
-from fldp_audit.errors import Refusal
 from fldp_audit.federation.ledger import Guarantee, Ledger
 from fldp_audit.federation.plan import Plan
 from fldp_audit.federation.setup import Setup, Workbench
 from fldp_audit.models import BUILT_IN, Factory, build_model, get_factory
-from fldp_audit.progress import Progress, quiet
 from fldp_audit.reporting import write_report
 from fldp_audit.store.contents import Manifest, Outcome, model_name
 from fldp_audit.store.folder import MODEL_FILE, RunFolder

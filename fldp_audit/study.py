@@ -6,8 +6,8 @@ from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, get_args, get_origin
 
-from fldp_audit import serial
-from fldp_audit.errors import Refusal, unknown
+from fldp_audit.common import serial
+from fldp_audit.common.errors import Refusal, unknown
 
 Trust = Literal["local", "distributed", "central"]
 Unit = Literal["record", "person", "client"]

@@ -6,14 +6,14 @@ import textwrap
 from contextlib import suppress
 from pathlib import Path
 
+from fldp_audit.common.atomic import write_atomically
+from fldp_audit.common.errors import Refusal
 from fldp_audit.data import loading
 from fldp_audit.data.built_in import BUILT_IN
 from fldp_audit.data.tables.cells import Cells
 from fldp_audit.data.tables.columns import ColumnReader
 from fldp_audit.data.tables.identifiers import identifier_reason
 from fldp_audit.data.tables.roles import label_column
-from fldp_audit.errors import Refusal
-from fldp_audit.store.atomic import write_atomically
 from fldp_audit.study import ColumnFacts, Disclosure, Study
 
 _COLUMN_HINTS = {

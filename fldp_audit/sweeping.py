@@ -13,16 +13,16 @@ from typing import Any
 from urllib.parse import quote
 
 from fldp_audit import api
+from fldp_audit.common.atomic import partial_name
+from fldp_audit.common.errors import Refusal
+from fldp_audit.common.progress import Progress, quiet
 from fldp_audit.data import loading
 from fldp_audit.data.dataset import Dataset
-from fldp_audit.errors import Refusal
+from fldp_audit.engine.workers import workers_at
 from fldp_audit.federation.setup import with_absolute_paths
-from fldp_audit.progress import Progress, quiet
 from fldp_audit.reporting import write_report
-from fldp_audit.store.atomic import partial_name
 from fldp_audit.store.folder import RunFolder
 from fldp_audit.study import Study
-from fldp_audit.workers import workers_at
 
 MAX_RUNS = 200
 

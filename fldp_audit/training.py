@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fldp_audit import serial
+from fldp_audit.common import serial
+from fldp_audit.common.errors import Failure, Refusal
+from fldp_audit.common.progress import Progress, quiet
 from fldp_audit.data.dataset import Dataset
-from fldp_audit.errors import Failure, Refusal
 from fldp_audit.federation.ledger import Ledger
 from fldp_audit.federation.rounds import Federations
 from fldp_audit.federation.setup import Setup, Workbench, model_fingerprint, with_absolute_paths
 from fldp_audit.federation.watching import KeptRound, Watcher
-from fldp_audit.progress import Progress, quiet
 from fldp_audit.store.contents import Checkpoint, Manifest, Origin, Outcome, Score, describe
 from fldp_audit.store.folder import RunFolder
 from fldp_audit.store.transcript import packed

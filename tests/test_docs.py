@@ -67,7 +67,9 @@ def test_the_reference_has_every_command_and_option():
     assert [row for row in rows if row not in text] == []
 
 
-@pytest.mark.parametrize("name", ["accountants", "plain_text", "rounding"])
+@pytest.mark.parametrize(
+    "name", ["accountants", "presentation.plain_text", "presentation.rounding"]
+)
 def test_examples_in_docstrings(name):
     results = doctest.testmod(import_module(f"fldp_audit.{name}"))
     assert results.attempted > 0

@@ -10,7 +10,7 @@ from statistics import geometric_mean
 from typing import Any
 
 from fldp_audit.accountants import SampledGaussian, calibrate, epsilon, spend, spend_by_round
-from fldp_audit.errors import Refusal
+from fldp_audit.common.errors import Refusal
 from fldp_audit.experiments.benchmarks.timing import best_seconds
 from fldp_audit.experiments.notebook import Notebook, Result, Table
 

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from fldp_audit.auditing.evidence import FinishedRun
 from fldp_audit.auditing.findings import Baseline, Baselines
-from fldp_audit.engine.sampling import Indices
+from fldp_audit.common.arrays import Indices
+from fldp_audit.common.progress import Progress
 from fldp_audit.federation.planning import make_plan
 from fldp_audit.federation.rounds import Federations, cohort_of
 from fldp_audit.federation.setup import Workbench
 from fldp_audit.federation.watching import evenly
-from fldp_audit.progress import Progress
 
 _MOST_SITES = 16
 _FEWEST_STEPS_ALONE = 60

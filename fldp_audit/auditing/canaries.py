@@ -14,12 +14,12 @@ from fldp_audit.auditing.estimators.scores import Scores
 from fldp_audit.auditing.findings import CONFIDENCE, Finding, Gap
 from fldp_audit.auditing.twin import Twin, twin_trainer
 from fldp_audit.auditing.verdicts import detectable_shortfall, roc_of
+from fldp_audit.common.progress import Progress
+from fldp_audit.engine.workers import Workers
 from fldp_audit.federation.ledger import Guarantee, Ledger
 from fldp_audit.federation.plan import Plan
-from fldp_audit.progress import Progress
-from fldp_audit.rounding import rounded_down
+from fldp_audit.presentation.rounding import rounded_down
 from fldp_audit.study import OBSERVERS, Observer
-from fldp_audit.workers import Workers
 
 MAX_TRIALS = 40_000_000  # a game; their scores take 160 MB
 _MOST_CLIENTS = 4

@@ -9,8 +9,8 @@ from scipy import special
 from torch import Tensor
 
 from fldp_audit.auditing.findings import Check
+from fldp_audit.common.arrays import Indices
 from fldp_audit.engine import Records
-from fldp_audit.engine.sampling import Indices
 from fldp_audit.federation.plan import Plan
 from fldp_audit.federation.rounds import Clients, Federations
 from fldp_audit.federation.setup import Workbench

@@ -11,8 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from fldp_audit.accountants import TradeOff
-from fldp_audit.accountants.losses import Floats
-from fldp_audit.engine.sampling import Indices
+from fldp_audit.common.arrays import Floats, Indices
 from fldp_audit.federation.ledger import Guarantee, Ledger
 from fldp_audit.federation.plan import Plan
 from fldp_audit.federation.setup import Workbench

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fldp_audit.accountants.losses import Floats
 from fldp_audit.attacks import Knowledge, MembershipAttack, Shadows, View
 from fldp_audit.attacks.shadows import ShadowFactory, inclusions
 from fldp_audit.attacks.views import coalition_of, view_of
@@ -17,12 +16,12 @@ from fldp_audit.auditing.estimators.scores import Scores
 from fldp_audit.auditing.evidence import FinishedRun, Skipped
 from fldp_audit.auditing.findings import Finding, Membership, Rate, Subgroup
 from fldp_audit.auditing.verdicts import roc_of
-from fldp_audit.engine.sampling import Indices
-from fldp_audit.errors import Failure
+from fldp_audit.common.arrays import Floats, Indices
+from fldp_audit.common.errors import Failure
+from fldp_audit.common.progress import Progress
+from fldp_audit.engine.workers import Workers
 from fldp_audit.federation.watching import KeptRound, Watcher, evenly
-from fldp_audit.progress import Progress
 from fldp_audit.study import Observer
-from fldp_audit.workers import Workers
 
 _FEWEST_A_SIDE, _USEFUL_A_SIDE, _MOST_A_SIDE = 10, 500, 10_000
 _MOST_SHADOWS, _SHADOW_VIEWS = 64, 4

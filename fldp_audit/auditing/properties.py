@@ -7,21 +7,20 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fldp_audit.accountants.losses import Floats
 from fldp_audit.attacks.property_inference import ShareAttack, Updates
 from fldp_audit.attacks.views import coalition_of
 from fldp_audit.auditing.estimators.scores import Scores
 from fldp_audit.auditing.evidence import FinishedRun, Skipped
 from fldp_audit.auditing.findings import Finding, PropertyLeak
 from fldp_audit.auditing.verdicts import roc_of
+from fldp_audit.common.arrays import Floats, Indices
+from fldp_audit.common.errors import Refusal
+from fldp_audit.common.progress import Progress
 from fldp_audit.data.dataset import Dataset
 from fldp_audit.data.tables.cells import name_key
 from fldp_audit.data.tables.roles import rows_with
-from fldp_audit.engine.sampling import Indices
-from fldp_audit.errors import Refusal
 from fldp_audit.federation.rounds import cohort_of
 from fldp_audit.federation.watching import KeptRound, evenly
-from fldp_audit.progress import Progress
 from fldp_audit.study import Observer
 
 _FEWEST_ROWS = 8  # of the group and of the rest, in each half of the data

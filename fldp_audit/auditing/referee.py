@@ -16,16 +16,16 @@ from fldp_audit.auditing.findings import FALSE_ALARM_RATE, Audit, Check, Family,
 from fldp_audit.auditing.membership import Exposure, audit_membership
 from fldp_audit.auditing.properties import audit_properties, find_group
 from fldp_audit.auditing.verdicts import conclude
+from fldp_audit.common.atomic import write_atomically
+from fldp_audit.common.errors import Refusal, unknown
+from fldp_audit.common.progress import Progress, quiet
 from fldp_audit.data.dataset import Dataset
-from fldp_audit.errors import Refusal, unknown
+from fldp_audit.engine.workers import Workers, workers_at
 from fldp_audit.federation.ledger import Ledger
 from fldp_audit.federation.setup import Workbench
-from fldp_audit.progress import Progress, quiet
-from fldp_audit.store.atomic import write_atomically
 from fldp_audit.store.folder import RunFolder
 from fldp_audit.store.transcript import read_round
 from fldp_audit.study import OBSERVERS, Study
-from fldp_audit.workers import Workers, workers_at
 
 # The defaults aim below their promises of a minute (or the training's time) and of ten minutes.
 _SECONDS, _SHARE_OF_TRAINING, _THOROUGH_SECONDS = 40.0, 0.7, 480.0

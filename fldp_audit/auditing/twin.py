@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fldp_audit.attacks.canary import Signal, score_canaries
+from fldp_audit.common.arrays import Indices
 from fldp_audit.engine import People, Records, Trainer
-from fldp_audit.engine.sampling import Indices
 from fldp_audit.federation.plan import ClientPlan, Plan
 from fldp_audit.federation.rounds import Clients, Federations
 from fldp_audit.study import Observer

@@ -7,8 +7,8 @@ import click
 
 from fldp_audit.cli.frame import Answer, command
 from fldp_audit.cli.options import PATH, given
-from fldp_audit.errors import Refusal
-from fldp_audit.rounding import percent, rounded_down, rounded_up
+from fldp_audit.common.errors import Refusal
+from fldp_audit.presentation.rounding import percent, rounded_down, rounded_up
 from fldp_audit.study import flag
 
 if TYPE_CHECKING:

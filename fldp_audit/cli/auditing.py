@@ -60,7 +60,7 @@ def verify(function: str, **options: Any) -> Answer:
     """Audit your own client update, FUNCTION(model, dataset, loss_fn)."""
     from fldp_audit import verification
     from fldp_audit.cli import terminal
-    from fldp_audit.user_code import load_function
+    from fldp_audit.common.user_code import load_function
 
     update = load_function(function)
     with terminal.progress_bars() as progress:

@@ -8,7 +8,7 @@ import click
 
 from fldp_audit.cli.frame import Answer, command
 from fldp_audit.cli.options import PATH, given
-from fldp_audit.rounding import rounded_up
+from fldp_audit.presentation.rounding import rounded_up
 
 _EXPERIMENTS = {
     "paper": "paper",
@@ -84,7 +84,7 @@ def survey(plot: Path | None, **options: Any) -> Answer:
     """Local against central noise on one question, with each mechanism audited."""
     from fldp_audit import surveys
     from fldp_audit.cli import terminal
-    from fldp_audit.rounding import rounded_down
+    from fldp_audit.presentation.rounding import rounded_down
 
     result = surveys.survey(**given(options))
     if plot:

@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 
 import click
 
-from fldp_audit import serial
-from fldp_audit.errors import Failure, Refusal
-from fldp_audit.plain_text import visible
+from fldp_audit.common import serial
+from fldp_audit.common.errors import Failure, Refusal
+from fldp_audit.presentation.plain_text import visible
 
 DONE, FAILED, REFUSED, VIOLATION = range(4)
 _INTERRUPTED = 130

@@ -5,7 +5,7 @@ import math
 from fldp_audit.auditing.findings import Audit
 from fldp_audit.cli.terminal import VERDICT_STYLES, say, show_table
 from fldp_audit.federation.ledger import Guarantee
-from fldp_audit.rounding import percent, rounded_down, rounded_up
+from fldp_audit.presentation.rounding import percent, rounded_down, rounded_up
 
 _MOST_CLIENTS = 12
 

@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fldp_audit.plain_text import visible
-from fldp_audit.progress import Progress
+from fldp_audit.common.progress import Progress
+from fldp_audit.presentation.plain_text import visible
 
 _LONGEST_WORD = 24
 VERDICT_STYLES = {

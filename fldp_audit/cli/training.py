@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fldp_audit import serial
 from fldp_audit.cli.frame import DONE, VIOLATION, Answer, command
 from fldp_audit.cli.options import PATH, given, study_file, study_options
-from fldp_audit.rounding import percent
+from fldp_audit.common import serial
+from fldp_audit.presentation.rounding import percent
 from fldp_audit.study import Study
 
 if TYPE_CHECKING:

@@ -16,11 +16,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from fldp_audit.common.errors import Refusal
 from fldp_audit.data.dataset import Dataset, check_size
 from fldp_audit.data.tables.cells import Cells
 from fldp_audit.data.tables.files import of_arrow
 from fldp_audit.data.tables.roles import complete_categories, dataset_of, read_labels
-from fldp_audit.errors import Refusal
 from fldp_audit.models import BUILT_IN
 from fldp_audit.study import Study
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from fldp_audit.errors import Refusal
+from fldp_audit.common.errors import Refusal
 from fldp_audit.study import ColumnFacts
 
 MAX_ROWS = 20_000_000

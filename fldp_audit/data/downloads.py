@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pooch
 
-from fldp_audit.errors import Failure, Refusal
+from fldp_audit.common.errors import Failure, Refusal
 
 _UCI = "https://archive.ics.uci.edu/ml/machine-learning-databases/"
 _SOURCES = {

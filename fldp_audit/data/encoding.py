@@ -7,10 +7,10 @@ from datetime import date
 import numpy as np
 from numpy.typing import NDArray
 
+from fldp_audit.common.errors import Refusal
 from fldp_audit.data.column_code import ColumnCode
 from fldp_audit.data.dataset import Categories, Column, Dataset, Numbers, check_size
 from fldp_audit.data.tables.dates import days_of
-from fldp_audit.errors import Refusal
 from fldp_audit.study import ColumnFacts
 
 REACH = 2.5  # a range is mapped to ±REACH, so mean ± REACH deviations gives a deviation of 1

@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from fldp_audit.common.arrays import Indices
 from fldp_audit.data.column_code import ColumnCode
 from fldp_audit.data.dataset import Categories, Dataset, Numbers
 from fldp_audit.data.encoding import BUCKETS, REACH, buckets_of, public_codes
 from fldp_audit.engine.randomness import SecureRandom
-from fldp_audit.engine.sampling import Indices
 
 Floats = NDArray[np.float64]
 Range = tuple[float, float]

@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 from torch.utils.data import Dataset as TorchDataset
 
+from fldp_audit.common.errors import Refusal, unknown
 from fldp_audit.data import arrays
 from fldp_audit.data.built_in import BUILT_IN
 from fldp_audit.data.dataset import MAX_FILE_BYTES, Dataset
 from fldp_audit.data.tables.cells import Cells, stack
 from fldp_audit.data.tables.files import TABLE_SUFFIXES, of_frame, read_table
 from fldp_audit.data.tables.roles import dataset_of
-from fldp_audit.errors import Refusal, unknown
 from fldp_audit.study import Study
 
 

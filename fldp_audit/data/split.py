@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fldp_audit.common.arrays import Indices
+from fldp_audit.common.errors import Refusal
 from fldp_audit.data.dataset import Dataset
-from fldp_audit.engine.sampling import Indices
-from fldp_audit.errors import Refusal
 from fldp_audit.study import MAX_CLIENTS, Study
 
 _DEFAULT_CLIENTS = 10

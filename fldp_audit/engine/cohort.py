@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fldp_audit.engine.sampling import Indices
+from fldp_audit.common.arrays import Indices
 
 _STACK_VALUES = 1 << 19  # weights and batch values in one stack, so that it stays in cache
 
@@ -83,10 +83,11 @@ class Cohort:
     @cached_property
     def alike(self) -> list[tuple[int, float, Indices]]:
         """Each pair of a size and a rate, with the models that have it."""
-        pairs, which = np.unique(self.sizes + 1j * self.sample_rates, return_inverse=True)
+        each = np.column_stack((self.sizes, self.sample_rates))
+        pairs, which = np.unique(each, axis=0, return_inverse=True)
         return [
-            (int(pair.real), pair.imag, np.flatnonzero(which == index))
-            for index, pair in enumerate(pairs.tolist())
+            (int(size), rate, np.flatnonzero(which == index))
+            for index, (size, rate) in enumerate(pairs.tolist())
         ]
 
     def stacks(self, parameters: int, input_size: int) -> list[tuple[Indices, "Cohort"]]:

@@ -3,19 +3,16 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fldp_audit.common.arrays import Indices
+from fldp_audit.engine.cohort import Cohort
 from fldp_audit.engine.randomness import SecureRandom
-
-if TYPE_CHECKING:
-    from fldp_audit.engine.cohort import Cohort
-
-Indices = NDArray[np.int64]
 
 _INDICES_AT_ONCE = 1 << 18
 _WIDTH_STEP = 8
@@ -132,7 +129,7 @@ def masked_batches(
             yield Batch(features, labels, step_shares)
 
 
-def _draw(cohort: "Cohort", steps: int, random: SecureRandom) -> tuple[Indices, Indices]:
+def _draw(cohort: Cohort, steps: int, random: SecureRandom) -> tuple[Indices, Indices]:
     """The units drawn and, in ascending order, model * steps + step for each."""
     units, batches = [], []
     for size, rate, models in cohort.alike:
@@ -147,7 +144,7 @@ def _draw(cohort: "Cohort", steps: int, random: SecureRandom) -> tuple[Indices, 
 
 
 def gathered_batches(
-    records: Records, cohort: "Cohort", steps: int, random: SecureRandom
+    records: Records, cohort: Cohort, steps: int, random: SecureRandom
 ) -> Iterator[Batch]:
     """Batches that hold only the records drawn, and a little padding. A batch may be empty."""
     for count in _in_blocks(steps, len(cohort) * (cohort.batch_sizes.max() + 1)):

@@ -14,11 +14,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from fldp_audit.common.arrays import Indices
 from fldp_audit.engine.backend import Backend, OutputGradient, cross_entropy_gradient
 from fldp_audit.engine.cohort import Cohort
 from fldp_audit.engine.layout import Layout
 from fldp_audit.engine.randomness import SecureRandom
-from fldp_audit.engine.sampling import Batch, Indices, Records, gathered_batches, masked_batches
+from fldp_audit.engine.sampling import Batch, Records, gathered_batches, masked_batches
 from fldp_audit.engine.threads import on_all_cores, torch_seeded
 from fldp_audit.engine.vetting import Engine, choose_backend
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
+from fldp_audit.common.errors import Refusal
 from fldp_audit.engine.backend import Backend, OutputGradient
 from fldp_audit.engine.layerwise import ContiguousLayerwise, Layerwise
 from fldp_audit.engine.layout import Layout
@@ -23,7 +24,6 @@ from fldp_audit.engine.sampling import Batch
 from fldp_audit.engine.stacked import Stacked
 from fldp_audit.engine.threads import torch_seeded
 from fldp_audit.engine.whole_model import RecordByRecord, Vectorised
-from fldp_audit.errors import Refusal
 
 Engine = Literal["fast", "opacus"]
 

@@ -8,7 +8,7 @@ from typing import Self
 
 from fldp_audit.accountants import Budget, SampledGaussian, Setting, TradeOff, spend
 from fldp_audit.accountants.budgets import Rounds
-from fldp_audit.errors import Failure, Refusal
+from fldp_audit.common.errors import Failure, Refusal
 from fldp_audit.federation.plan import Plan
 from fldp_audit.study import OBSERVERS, Observer, Unit
 

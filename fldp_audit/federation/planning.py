@@ -9,7 +9,7 @@ import numpy as np
 
 from fldp_audit.accountants import SampledGaussian, calibrate, calibrate_noise, get_accountant
 from fldp_audit.accountants.comparison import steps_in_epochs
-from fldp_audit.errors import Refusal
+from fldp_audit.common.errors import Refusal
 from fldp_audit.federation import defaults
 from fldp_audit.federation.ledger import Ledger, Spending, stated_epsilon
 from fldp_audit.federation.plan import ClientPlan, LocalWork, Plan

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from fldp_audit.accountants.comparison import steps_in_epochs
+from fldp_audit.common.arrays import Indices
 from fldp_audit.engine import Cohort, Recipe, Records, Trainer
 from fldp_audit.engine.backend import clip_factors
 from fldp_audit.engine.randomness import SecureRandom
 from fldp_audit.engine.record_gradients import squared_lengths
-from fldp_audit.engine.sampling import Indices
 from fldp_audit.engine.trainer import select
 from fldp_audit.federation.plan import Plan
 

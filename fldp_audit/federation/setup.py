@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fldp_audit import user_code
+from fldp_audit.common import user_code
+from fldp_audit.common.arrays import Indices
+from fldp_audit.common.errors import Refusal
 from fldp_audit.data import estimation, loading
 from fldp_audit.data.column_code import ColumnCode
 from fldp_audit.data.dataset import Dataset
 from fldp_audit.data.encoding import encode, public_codes
 from fldp_audit.data.split import split
 from fldp_audit.engine import People, Records, Trainer
-from fldp_audit.engine.sampling import Indices
-from fldp_audit.errors import Refusal
 from fldp_audit.federation import defaults
 from fldp_audit.federation.plan import Plan
 from fldp_audit.federation.planning import PublicShape, make_plan, unit_of

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fldp_audit.engine.sampling import Indices
+from fldp_audit.common.arrays import Indices
 from fldp_audit.federation.plan import Plan
 from fldp_audit.federation.rounds import Federations
 

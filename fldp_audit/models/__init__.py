@@ -2,10 +2,10 @@
 
 from torch import nn
 
+from fldp_audit.common.errors import Refusal, unknown
+from fldp_audit.common.user_code import load_function
 from fldp_audit.engine.threads import torch_seeded
-from fldp_audit.errors import Refusal, unknown
 from fldp_audit.models.built_in import BUILT_IN, Factory
-from fldp_audit.user_code import load_function
 
 __all__ = ["BUILT_IN", "Factory", "build_model", "get_factory"]
 

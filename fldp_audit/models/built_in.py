@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from fldp_audit.errors import Refusal
+from fldp_audit.common.errors import Refusal
 
 Factory = Callable[[tuple[int, ...], int], nn.Module]
 

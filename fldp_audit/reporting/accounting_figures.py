@@ -6,11 +6,11 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 
-from fldp_audit import plotting
 from fldp_audit.accountants import BUDGETS, Row, Setting, accountant_names, spend_by_round
 from fldp_audit.accountants.comparison import stated_by_round
+from fldp_audit.presentation import plotting
+from fldp_audit.presentation.rounding import rounded_up
 from fldp_audit.reporting.analysis import EpsilonCurve
-from fldp_audit.rounding import rounded_up
 
 _ORDER = "prv", "rdp", "advanced", "basic"
 

@@ -18,7 +18,7 @@ from fldp_audit.accountants import (
     spend_by_round,
 )
 from fldp_audit.auditing.findings import Roc
-from fldp_audit.errors import Refusal
+from fldp_audit.common.errors import Refusal
 from fldp_audit.federation.ledger import Ledger, Spending
 from fldp_audit.study import OBSERVERS, Observer, Unit
 

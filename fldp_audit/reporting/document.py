@@ -2,14 +2,22 @@
 
 from collections.abc import Iterator
 
-from fldp_audit.plain_text import counted
+from fldp_audit.presentation.blocks import (
+    Banner,
+    Block,
+    Figures,
+    Heading,
+    Paragraph,
+    SignOff,
+    Table,
+)
+from fldp_audit.presentation.plain_text import counted
+from fldp_audit.presentation.rounding import percent, rounded_down, rounded_up
 from fldp_audit.reporting import figures
-from fldp_audit.reporting.blocks import Banner, Block, Figures, Heading, Paragraph, SignOff, Table
 from fldp_audit.reporting.evidence import evidence
 from fldp_audit.reporting.first_page import VERDICTS, best_membership, first_page
 from fldp_audit.reporting.report import NOT_PRIVATE, Report, RunReport
 from fldp_audit.reporting.statement import statement
-from fldp_audit.rounding import percent, rounded_down, rounded_up
 from fldp_audit.study import OBSERVERS, flag
 
 

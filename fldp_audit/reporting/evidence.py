@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from fldp_audit.auditing.findings import Audit, Finding, Rate
+from fldp_audit.presentation.blocks import Block, Bullets, Figures, Heading, Paragraph, Table
+from fldp_audit.presentation.rounding import percent, rounded_down, rounded_up
 from fldp_audit.reporting import figures
-from fldp_audit.reporting.blocks import Block, Bullets, Figures, Heading, Paragraph, Table
 from fldp_audit.reporting.first_page import best_membership
 from fldp_audit.reporting.report import RunReport
-from fldp_audit.rounding import percent, rounded_down, rounded_up
 
 _MOST_ROWS = 20
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from fldp_audit import plotting
 from fldp_audit.auditing.findings import Finding, Roc
+from fldp_audit.presentation import plotting
+from fldp_audit.presentation.blocks import Figure
 from fldp_audit.reporting.accounting_figures import draw_epsilon
 from fldp_audit.reporting.analysis import Analysis
-from fldp_audit.reporting.blocks import Figure
 from fldp_audit.reporting.report import RunReport
 
 _GAP_PARTS = "Measured", "Limits of the sample", "Unseen by this observer", "Accountant's slack"

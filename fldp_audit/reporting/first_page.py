@@ -6,9 +6,9 @@ from statistics import median
 
 from fldp_audit.auditing.estimators.scores import interval
 from fldp_audit.auditing.findings import Audit, Finding, Verdict
-from fldp_audit.reporting.blocks import Banner, Block, Bullets, Heading, Paragraph, Table, Tone
+from fldp_audit.presentation.blocks import Banner, Block, Bullets, Heading, Paragraph, Table, Tone
+from fldp_audit.presentation.rounding import percent, rounded_up
 from fldp_audit.reporting.report import RunReport
-from fldp_audit.rounding import percent, rounded_up
 from fldp_audit.study import OBSERVERS
 
 VERDICTS: dict[Verdict | None, tuple[str, Tone]] = {

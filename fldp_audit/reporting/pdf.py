@@ -14,8 +14,8 @@ from reportlab.lib.styles import ParagraphStyle
 from reportlab.pdfbase.pdfmetrics import registerFont
 from reportlab.pdfbase.ttfonts import TTFont
 
-from fldp_audit.plain_text import escaped, visible
-from fldp_audit.reporting import blocks
+from fldp_audit.presentation import blocks
+from fldp_audit.presentation.plain_text import escaped, visible
 
 _MARGIN = 48
 _WIDTH = A4[0] - 2 * _MARGIN - 12  # a frame pads 6 points on each side

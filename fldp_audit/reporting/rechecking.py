@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fldp_audit import serial
 from fldp_audit.accountants import Bound, spend
 from fldp_audit.auditing.findings import Audit
-from fldp_audit.errors import Refusal
+from fldp_audit.common import serial
+from fldp_audit.common.errors import Refusal
 from fldp_audit.federation.ledger import Ledger, Spending
 from fldp_audit.reporting.analysis import analyse, second_opinion
 from fldp_audit.reporting.report import REPORT_FORMAT, Report, RunReport, assemble

@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from fldp_audit import serial
 from fldp_audit.auditing.findings import Audit, Roc, Verdict
-from fldp_audit.errors import Refusal
+from fldp_audit.common import serial
+from fldp_audit.common.errors import Refusal
 from fldp_audit.federation.ledger import Guarantee, Ledger
 from fldp_audit.federation.plan import Plan
 from fldp_audit.reporting.analysis import Analysis, Combined, analyse, combine

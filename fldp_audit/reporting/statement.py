@@ -4,11 +4,11 @@ import shlex
 from collections.abc import Iterator
 
 from fldp_audit.federation.plan import Plan
-from fldp_audit.plain_text import counted
+from fldp_audit.presentation.blocks import Block, Facts, Heading, Paragraph
+from fldp_audit.presentation.plain_text import counted
+from fldp_audit.presentation.rounding import percent, rounded_down, rounded_up
 from fldp_audit.reporting.analysis import Analysis
-from fldp_audit.reporting.blocks import Block, Facts, Heading, Paragraph
 from fldp_audit.reporting.report import RunReport
-from fldp_audit.rounding import percent, rounded_down, rounded_up
 from fldp_audit.study import flag
 
 _DISCLOSURES = {

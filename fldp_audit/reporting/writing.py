@@ -5,11 +5,11 @@ from base64 import b64encode
 from pathlib import Path
 from typing import Any
 
-from fldp_audit import serial
-from fldp_audit.errors import Refusal, unknown
-from fldp_audit.plain_text import visible
+from fldp_audit.common import serial
+from fldp_audit.common.atomic import write_atomically
+from fldp_audit.common.errors import Refusal, unknown
+from fldp_audit.presentation.plain_text import visible
 from fldp_audit.reporting.report import Report, build_report
-from fldp_audit.store.atomic import write_atomically
 
 FORMATS = "html", "md", "pdf", "json"
 _TEMPLATES = Path(__file__).with_name("templates")

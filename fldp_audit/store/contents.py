@@ -8,7 +8,7 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
-from fldp_audit import serial
+from fldp_audit.common import serial
 from fldp_audit.data.column_code import ColumnCode
 from fldp_audit.federation.plan import Plan
 from fldp_audit.study import Disclosure, Study

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import filelock
 
-from fldp_audit import serial
-from fldp_audit.errors import Refusal
+from fldp_audit.common import serial
+from fldp_audit.common.atomic import PARTIAL, partial_name, sync_folder, write_atomically
+from fldp_audit.common.errors import Refusal
 from fldp_audit.federation.ledger import Ledger
-from fldp_audit.store.atomic import PARTIAL, partial_name, sync_folder, write_atomically
 from fldp_audit.store.contents import FORMAT, Checkpoint, Manifest, Origin, Outcome
 
 if TYPE_CHECKING:

@@ -10,13 +10,13 @@ from fldp_audit.accountants import TradeOff, limits
 from fldp_audit.auditing.estimators.independent import Tally
 from fldp_audit.auditing.estimators.scores import Scores
 from fldp_audit.auditing.findings import CONFIDENCE, FALSE_ALARM_RATE, Verdict
+from fldp_audit.common.errors import Refusal
 from fldp_audit.data import loading
 from fldp_audit.data.dataset import Categories
 from fldp_audit.data.tables.cells import Cells
 from fldp_audit.data.tables.columns import ColumnReader
 from fldp_audit.data.tables.roles import rows_with
-from fldp_audit.errors import Refusal
-from fldp_audit.rounding import rounded_up
+from fldp_audit.presentation.rounding import rounded_up
 from fldp_audit.study import ColumnFacts, Study
 from fldp_audit.surveys import mechanisms
 from fldp_audit.surveys.mechanisms import Mechanism

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from fldp_audit import plotting
-from fldp_audit.rounding import rounded_up
+from fldp_audit.presentation import plotting
+from fldp_audit.presentation.rounding import rounded_up
 from fldp_audit.surveys.conduct import Errors, Survey
 
 

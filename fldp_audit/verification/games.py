@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from fldp_audit.accountants.losses import Floats
 from fldp_audit.attacks.noise_cancelling import cancel_noise
-from fldp_audit.engine.sampling import Indices
+from fldp_audit.common.arrays import Floats, Indices
 from fldp_audit.verification.probe import (
     DIRECTIONS,
     FEATURES,

@@ -19,7 +19,7 @@ from fldp_audit.auditing.estimators.one_run import (
 from fldp_audit.auditing.estimators.scores import Scores
 from fldp_audit.auditing.findings import Finding
 from fldp_audit.auditing.verdicts import detectable_shortfall, roc_of
-from fldp_audit.rounding import rounded_down
+from fldp_audit.presentation.rounding import rounded_down
 from fldp_audit.verification.claim import Claim
 from fldp_audit.verification.diagnosis import strength
 from fldp_audit.verification.games import Played

@@ -14,8 +14,7 @@ from scipy.linalg import hadamard
 from torch import Tensor, nn
 from torch.func import debug_unwrap
 
-from fldp_audit.accountants.losses import Floats
-from fldp_audit.engine.sampling import Indices
+from fldp_audit.common.arrays import Floats, Indices
 
 # Directions are single weights, or are spread evenly over all layers and their biases.
 Basis = Literal["spread", "coordinates"]

@@ -10,11 +10,11 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from fldp_audit.accountants import SampledGaussian, limits
-from fldp_audit.accountants.losses import Floats
 from fldp_audit.auditing.findings import CONFIDENCE, FALSE_ALARM_RATE, Audit, Check, Finding
 from fldp_audit.auditing.verdicts import conclude
+from fldp_audit.common.arrays import Floats
+from fldp_audit.common.progress import Progress, quiet
 from fldp_audit.engine.threads import on_one_core
-from fldp_audit.progress import Progress, quiet
 from fldp_audit.verification import diagnosis, judging
 from fldp_audit.verification.batches import BatchLog
 from fldp_audit.verification.claim import Claim, check_accounting

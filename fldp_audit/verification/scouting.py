@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy import special
 
-from fldp_audit.accountants.losses import Floats
 from fldp_audit.attacks.noise_cancelling import cancel_noise
-from fldp_audit.engine.sampling import Indices
+from fldp_audit.common.arrays import Floats, Indices
 from fldp_audit.verification.probe import DIRECTIONS, Basis, along, parameter_of
 
 _SURELY = 4.5  # standard deviations

@@ -11,9 +11,8 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from fldp_audit.accountants.losses import Floats
-from fldp_audit.engine.sampling import Indices
-from fldp_audit.errors import Refusal
+from fldp_audit.common.arrays import Floats, Indices
+from fldp_audit.common.errors import Refusal
 from fldp_audit.verification.probe import FEATURES, TAG, Probe, ProbeLoss, Trace, tags, unpacked
 
 Update = Callable[[Any, Any, Any], Any]

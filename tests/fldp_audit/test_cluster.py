@@ -10,8 +10,9 @@ import pytest
 from distributed import Client
 
 import fldp_audit
-from fldp_audit import Refusal, workers
+from fldp_audit import Refusal
 from fldp_audit.auditing import canaries, referee
+from fldp_audit.engine import workers
 
 
 @pytest.fixture(scope="module")

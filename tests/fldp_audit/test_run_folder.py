@@ -17,8 +17,8 @@ import torch
 
 import fldp_audit
 from fldp_audit import Refusal, training
+from fldp_audit.common import atomic
 from fldp_audit.federation.ledger import Ledger
-from fldp_audit.store import atomic
 from fldp_audit.store.folder import RunFolder
 
 QUICK = {"epsilon": 3, "rounds": 3}

@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fldp_audit.accountants import TradeOff
-from fldp_audit.accountants.losses import Floats
+from fldp_audit.common.arrays import Floats
 
 _THRESHOLDS = np.array([-1, 0, 0.5, 1, 1.5, 2, 3, 4, 6, 10])  # on the log likelihood ratio
 _SLOPES = np.exp(np.r_[-4, -3, -2, -1, -0.5, 0:4:0.1, 4, 5, 6, 8])[:, None, None]

@@ -8,8 +8,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fldp_audit.accountants.losses import Floats
 from fldp_audit.auditing.estimators.scores import Scores, error_of, lower_limit, upper_limit
+from fldp_audit.common.arrays import Floats
 
 _FAVOURED_SHARE = 0.8
 

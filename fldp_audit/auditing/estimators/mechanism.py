@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from fldp_audit.accountants import PrvAccountant, SampledGaussian, TradeOff, limits
-from fldp_audit.accountants.losses import Floats
 from fldp_audit.accountants.search import smallest_passing
 from fldp_audit.auditing.estimators.independent import Rates, Tally
 from fldp_audit.auditing.estimators.scores import Scores, error_of
+from fldp_audit.common.arrays import Floats
 
 _LEAST_NOISE, _MOST_NOISE = 0.02, 1e4
 

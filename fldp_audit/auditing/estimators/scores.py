@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
 from fldp_audit.accountants import limits
-from fldp_audit.accountants.losses import Floats
-from fldp_audit.errors import Refusal
+from fldp_audit.common.arrays import Floats
+from fldp_audit.common.errors import Refusal
 
 _AUC_POINTS = 200_000
 

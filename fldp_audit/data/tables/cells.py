@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from fldp_audit.common.errors import Refusal, unknown
 from fldp_audit.data.dataset import MAX_COLUMNS, check_size
-from fldp_audit.errors import Refusal, unknown
 
 HEADER_SEARCH_ROWS = 100
 

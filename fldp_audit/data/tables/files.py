@@ -15,9 +15,9 @@ from pyarrow import csv as arrow_csv
 from pyarrow import parquet
 from python_calamine import CalamineError, CalamineWorkbook
 
+from fldp_audit.common.errors import Refusal, unknown
 from fldp_audit.data.dataset import MAX_COLUMNS, check_size
 from fldp_audit.data.tables.cells import HEADER_SEARCH_ROWS, Cells, find_header, tidy
-from fldp_audit.errors import Refusal, unknown
 
 TEXT_SUFFIXES = ".csv", ".tsv", ".tab", ".txt", ".data"
 WORKBOOK_SUFFIXES = ".xlsx", ".xlsm", ".xls", ".xlsb", ".ods"

@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from fldp_audit.common.errors import Refusal
 from fldp_audit.data.dataset import MAX_CLASSES, Categories, Column, Dataset
 from fldp_audit.data.tables.cells import Cells, name_key
 from fldp_audit.data.tables.columns import ColumnReader, categories_of, keys_of
 from fldp_audit.data.tables.identifiers import identifier_reason
-from fldp_audit.errors import Refusal
 from fldp_audit.study import ColumnFacts, Study
 
 _LABEL_NAMES = "label", "target", "class"

@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fldp_audit import Refusal, Study, serial
+from fldp_audit import Refusal, Study
+from fldp_audit.common import serial
 from fldp_audit.data import estimation
 from fldp_audit.data.encoding import encode
 from fldp_audit.data.loading import load

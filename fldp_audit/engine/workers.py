@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from fldp_audit.common.errors import Failure, Refusal
 from fldp_audit.engine.threads import on_all_cores
-from fldp_audit.errors import Failure, Refusal
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")

@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from fldp_audit.errors import Refusal
-from fldp_audit.store.atomic import write_atomically
+from fldp_audit.common.atomic import write_atomically
+from fldp_audit.common.errors import Refusal
 
 # Okabe and Ito's colours, each with a line and a marker of its own.
 COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"

@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from fldp_audit.errors import Refusal
+from fldp_audit.common.errors import Refusal
 
 _module_numbers = count()
 

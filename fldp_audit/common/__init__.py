@@ -1,0 +1,1 @@
+"""What every layer needs: errors, JSON, files that are whole, and progress."""

@@ -1,0 +1,1 @@
+"""Text, numbers, figures and documents for people."""
