@@ -2,14 +2,17 @@
 
 Every event is stated for add-or-remove neighbours and a sensitivity of 1, and `steps` says how
 many times it happened. Any sequence of events may be chosen adaptively, with these parameters.
+An event's `type` is stored with it, since two kinds may have the same numbers.
 """
 
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from fldp_audit.accountants import limits
 from fldp_audit.common.errors import Refusal
+from fldp_audit.common.serial import tag
 
 
 def _check_noise_and_steps(noise_multiplier: float, steps: int) -> None:
@@ -25,6 +28,7 @@ class Gaussian:
 
     noise_multiplier: float
     steps: int = 1
+    type: Literal["gaussian"] = tag("gaussian")
 
     def __post_init__(self) -> None:
         _check_noise_and_steps(self.noise_multiplier, self.steps)
@@ -37,6 +41,7 @@ class SampledGaussian:
     sample_rate: float
     noise_multiplier: float
     steps: int = 1
+    type: Literal["sampled-gaussian"] = tag("sampled-gaussian")
 
     def __post_init__(self) -> None:
         limits.check_range("sample rate", self.sample_rate, limits.MIN_SAMPLE_RATE, 1, or_zero=True)
@@ -49,6 +54,7 @@ class Laplace:
 
     noise_multiplier: float
     steps: int = 1
+    type: Literal["laplace"] = tag("laplace")
 
     def __post_init__(self) -> None:
         _check_noise_and_steps(self.noise_multiplier, self.steps)
@@ -60,6 +66,7 @@ class RandomisedResponse:
 
     epsilon: float
     steps: int = 1
+    type: Literal["randomised-response"] = tag("randomised-response")
 
     def __post_init__(self) -> None:
         low, high = 1 / limits.MAX_NOISE, 1 / limits.MIN_NOISE

@@ -84,7 +84,7 @@ class TradeOff:
         if not ((rates >= 0) & (rates <= 1)).all():
             raise Refusal(f"A false positive rate must be from 0 to 1, not {fpr!r}.")
         # Every line is a bound, so picking one that is not quite the lowest is still safe.
-        slopes, deltas, starts = self._envelope
+        slopes, deltas, starts = self.envelope
         steep = np.searchsorted(starts, rates, "right") - 1
         flat = np.searchsorted(deltas + slopes * starts, 1 - rates, "right").clip(1, None) - 1
         best = np.minimum(
@@ -93,7 +93,7 @@ class TradeOff:
         return np.asarray(np.minimum(best * (1 + ROUNDING), 1))
 
     @cached_property
-    def _envelope(self) -> tuple[Floats, Floats, Floats]:
+    def envelope(self) -> tuple[Floats, Floats, Floats]:
         """The lines that are lowest somewhere, steepest first, and the FPR from which each is."""
         lines: list[tuple[float, float, float]] = []
         for slope, delta in zip(
@@ -112,7 +112,7 @@ class TradeOff:
 
     def _corners(self) -> tuple[Floats, Floats]:
         """Corners of a polyline above the ROC curve, from FPR 0 to the curve's axis of symmetry."""
-        slopes, deltas, starts = self._envelope
+        slopes, deltas, starts = self.envelope
         middle = (1 - self.advantage) / 2
         return np.append(starts, middle), np.append(deltas + slopes * starts, 1 - middle)
 

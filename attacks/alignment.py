@@ -16,7 +16,6 @@ from torch.autograd.graph import get_gradient_edge
 
 from fldp_audit.attacks.views import SeenRound
 from fldp_audit.engine import Trainer
-from fldp_audit.engine.backend import cross_entropy_gradient
 
 _WIDEST_ROTATION = 1100  # beyond this, coordinates are scaled but not decorrelated
 _DAMPING = 1e-3
@@ -45,6 +44,7 @@ class Aligner:
     ) -> None:
         self._model, self._layout = deepcopy(trainer.model).eval(), trainer.layout
         self._features, self._labels, self._clip_norm = features, labels, clip_norm
+        self._output_gradient = trainer.output_gradient
         self._inputs: dict[str, _Rotated] = {}
         self._calls: dict[str, list[tuple[Tensor, torch.autograd.graph.GradientEdge]]] = {}
         for name, layer in self._model.named_modules():
@@ -73,7 +73,7 @@ class Aligner:
                 if len(each) == 1 and len(each[0][0]) == len(labels)
             }
             if calls:
-                seeds = cross_entropy_gradient(logits.detach(), labels)
+                seeds = self._output_gradient(logits.detach(), labels)
                 gradients = torch.autograd.grad(
                     logits, [edge for _, edge in calls.values()], seeds, allow_unused=True
                 )

@@ -12,6 +12,7 @@ from torch import Tensor
 from fldp_audit.attacks.views import View
 from fldp_audit.common.arrays import Floats
 from fldp_audit.engine import Trainer
+from fldp_audit.schema import Task
 from fldp_audit.study import OBSERVERS, Observer
 
 Value = TypeVar("Value")
@@ -30,6 +31,7 @@ class Shadows:
 class Knowledge:
     """What every attacker has besides its view. Nothing here says who was a member."""
 
+    task: Task
     trainer: Trainer
     features: Tensor  # of the candidates
     labels: Tensor
@@ -37,6 +39,11 @@ class Knowledge:
     clip_norm: float | None  # of each record's gradient
     shadows: Shadows
     _remembered: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+
+    def signal(self, weights: Tensor) -> Floats:
+        """(models, candidates): the task's membership signal for each row of `weights`."""
+        outputs = self.trainer.predict(weights, self.features)
+        return self.task.membership_signal(outputs, self.labels).double().cpu().numpy()
 
     def remember(self, name: str, about: object, compute: Callable[[], Value]) -> Value:
         """Lets attacks share a signal about the same view or weights."""

@@ -13,22 +13,12 @@ _MODELS_AT_ONCE = 8
 _VARIANCE_PRIOR = 16  # shadow models' worth of trust in the variance pooled over all candidates
 
 
-def log_odds(logits: Tensor, labels: Tensor) -> Floats:
-    """log p / (1 - p) of the true class, which is close to normal across models."""
-    place = labels.expand(len(logits), -1)[:, :, None]
-    others = logits.scatter(2, place, -torch.inf).logsumexp(dim=2)
-    return (
-        (logits.gather(2, place)[:, :, 0] - others).nan_to_num(0, 1e4, -1e4).double().cpu().numpy()
-    )
-
-
 def confidence(weights: Tensor, knowledge: Knowledge) -> Floats:
     """(models, candidates), for one vector of weights or a matrix of them."""
 
     def compute() -> Floats:
         groups = torch.atleast_2d(weights).split(_MODELS_AT_ONCE)
-        outputs = (knowledge.trainer.predict(group, knowledge.features) for group in groups)
-        return np.concatenate([log_odds(logits, knowledge.labels) for logits in outputs])
+        return np.concatenate([knowledge.signal(group) for group in groups])
 
     return knowledge.remember("confidence", weights, compute)
 

@@ -9,10 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fldp_audit.common.arrays import Indices
-from fldp_audit.engine import Records, Trainer
-from fldp_audit.federation.plan import Plan
-from fldp_audit.federation.rounds import Clients, Federations
-from fldp_audit.federation.watching import KeptRound, Watcher
+from fldp_audit.federation.transcript import Coverage, KeptRound, Transcript
+from fldp_audit.sites.local_training import LocalTraining, Replicas
 
 
 def inclusions(shadows: int, candidates: int, random: np.random.Generator) -> NDArray[np.bool_]:
@@ -25,15 +23,13 @@ def inclusions(shadows: int, candidates: int, random: np.random.Generator) -> ND
 class ShadowFactory:
     """Each client's `candidates` are units that it may hold; its `background` fills it up to size."""
 
-    plan: Plan
-    trainer: Trainer
-    records: Records
+    training: LocalTraining
     initial: Tensor
     sizes: Sequence[int]
     candidates: Indices
     client_of_candidate: Indices
     background: Sequence[Indices]
-    watcher: Watcher
+    coverage: Coverage
 
     def _holdings(self, included: NDArray[np.bool_], random: np.random.Generator) -> list[Indices]:
         order = np.flatnonzero(included)[
@@ -56,13 +52,12 @@ class ShadowFactory:
         included, watched = job
         random = np.random.default_rng()
         holdings = [own for row in included for own in self._holdings(row, random)]
-        federations = Federations(Clients(self.plan, self.trainer, self.records), holdings)
+        shadows = Replicas(self.training, holdings)
+        transcript = Transcript(self.coverage if watched else Coverage(frozenset(), 0))
         weights = self.initial.expand(len(included), -1)
         rounds: list[list[KeptRound]] = []
-        for index in range(self.plan.rounds):
-            if watched:
-                weights, kept = self.watcher.watch(federations, weights, index)
-                rounds += [kept] if kept else []
-            else:
-                weights = federations.round(weights, index)
+        for index in range(shadows.plan.rounds):
+            before, weights = weights, shadows.round(weights, index, transcript)
+            if kept := transcript.close(index, before, weights):
+                rounds.append(kept)
         return torch.nan_to_num(weights), [list(own) for own in zip(*rounds, strict=True)]

@@ -11,7 +11,7 @@ from scipy import special
 
 from fldp_audit.attacks.alignment import Aligner
 from fldp_audit.attacks.protocol import Knowledge, MembershipAttack
-from fldp_audit.attacks.released_model import log_odds, masked_mean
+from fldp_audit.attacks.released_model import masked_mean
 from fldp_audit.attacks.views import PublicView, SeenRound, View
 from fldp_audit.common.arrays import Floats
 
@@ -65,7 +65,7 @@ def alignment(view: View, knowledge: Knowledge) -> Evidence:
 def loss_change(view: View, knowledge: Knowledge) -> Evidence:
     def measure(seen: SeenRound) -> tuple[Floats, Floats]:
         models = torch.cat((seen.before[None], seen.before + seen.updates))
-        odds = log_odds(knowledge.trainer.predict(models, knowledge.features), knowledge.labels)
+        odds = knowledge.signal(models)
         # A record pulls on the model in proportion to its error.
         gain, pull = odds[1:] - odds[0], np.sqrt(special.expit(-odds[0]))
         if len(gain) > 2:

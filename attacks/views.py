@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from fldp_audit.common.arrays import Indices
-from fldp_audit.federation.plan import Plan
-from fldp_audit.federation.watching import KeptRound
+from fldp_audit.federation.server import Server
+from fldp_audit.federation.transcript import KeptRound
+from fldp_audit.privacy.plan import Plan
 from fldp_audit.study import Observer
 
 
@@ -51,23 +51,17 @@ View = PublicView | ClientView | ServerView
 
 
 def coalition_of(plan: Plan) -> tuple[int, ...]:
-    return tuple(range(min(plan.colluders, len(plan.clients) - 1)))
+    return tuple(range(min(plan.trust.colluders, len(plan.clients) - 1)))
 
 
 def _mean_of_others(plan: Plan, kept: KeptRound, coalition: tuple[int, ...]) -> SeenRound:
-    weights = np.array([client.units for client in plan.clients])
-    total = (kept.after - kept.before) * (
-        plan.total_weight(kept.number) / plan.server_learning_rate
-    )
+    total = Server(plan).total_behind(kept.before, kept.after, kept.number)
     for client, update in zip(kept.clients, kept.updates, strict=True):
         if client in coalition:
-            total = total - int(weights[client]) * update
+            total = total - plan.clients[client].units * update
     others = [k for k in plan.invited(kept.number) if k not in coalition]
-    noise = np.linalg.norm(
-        [plan.server_noise(), *(weights[k] * plan.update_noise(plan.clients[k]) for k in others)]
-    )
-    scale = max(float(weights[others].sum()) * plan.client_sample_rate, 1.0)
-    return SeenRound(kept.before, total[None] / scale, None, float(noise) / scale)
+    scale = max(float(plan.client_weights[others].sum()) * plan.client_sample_rate, 1.0)
+    return SeenRound(kept.before, total[None] / scale, None, plan.sum_noise_std(others) / scale)
 
 
 def view_of(observer: Observer, plan: Plan, final: Tensor, rounds: Sequence[KeptRound]) -> View:
@@ -79,14 +73,14 @@ def view_of(observer: Observer, plan: Plan, final: Tensor, rounds: Sequence[Kept
         return ClientView(
             final, [_mean_of_others(plan, kept, coalition) for kept in rounds], coalition
         )
-    if plan.trust == "distributed":
+    if not plan.trust.server_sees_updates:
         return ServerView(final, [_mean_of_others(plan, kept, ()) for kept in rounds])
     seen = [
         SeenRound(
             kept.before,
             kept.updates,
             kept.clients,
-            float(np.mean([plan.update_noise(plan.clients[k]) for k in kept.clients])),
+            float(plan.update_noise_stds[kept.clients].mean()),
         )
         for kept in rounds
         if len(kept.clients)

@@ -4,6 +4,7 @@ from typing import Any
 
 from fldp_audit import api
 from fldp_audit.experiments.notebook import Notebook, Result, Table
+from fldp_audit.findings import MembershipFinding
 from fldp_audit.presentation.rounding import percent
 
 _PRIVACY: dict[str, dict[str, Any]] = {
@@ -38,7 +39,9 @@ def _measure(notebook: Notebook, name: str, family: str, privacy: str) -> Result
         **training,
         **_PRIVACY[privacy],
     )
-    asked = {"property": "sex=Female"} if family == "property" and not notebook.quick else {}
+    asked: dict[str, Any] = (
+        {"property": "sex=Female"} if family == "property" and not notebook.quick else {}
+    )
     found = api.audit(
         run.folder,
         attack=family,
@@ -50,9 +53,8 @@ def _measure(notebook: Notebook, name: str, family: str, privacy: str) -> Result
         f"{each.observer}/{each.attack}": [each.auc, each.tpr_at_1pct_fpr]
         for each in found.findings
     }
-    allowed = next(
-        (each.membership.rates[0].allowed for each in found.findings if each.membership), None
-    )
+    rates = (each.membership.rates[0] for each in found.of_family(MembershipFinding))
+    allowed = next((rate.allowed for rate in rates), None)
     return {
         "family": family,
         "privacy": privacy,

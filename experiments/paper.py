@@ -12,11 +12,10 @@ import numpy as np
 from fldp_audit import api
 from fldp_audit.accountants import spend
 from fldp_audit.experiments.notebook import Notebook, Result, Table
-from fldp_audit.federation.ledger import Ledger
 from fldp_audit.presentation import plotting
 from fldp_audit.presentation.rounding import percent, rounded_down, rounded_up
-from fldp_audit.store.contents import Outcome
-from fldp_audit.store.folder import RunFolder
+from fldp_audit.store.contents import MEASUREMENTS
+from fldp_audit.store.shared import SharedFolder
 
 _DATA = "acute", "mnist", "femnist"
 _WAYS = {"paper": "The paper's settings", "ours": "Our defaults"}
@@ -62,6 +61,7 @@ class _Part:
             options |= {
                 "clip_norm": 1.2,
                 "delta": 1 / (2 * largest),
+                "large_delta": True,
                 "budget": "per-round",
                 "accountant": "rdp",
             }
@@ -78,16 +78,15 @@ def _measure(notebook: Notebook, part: _Part) -> Result:
             progress=notebook.progress,
             **options,
         )
-        histories.append(
-            [list(vars(score).values()) for score in RunFolder(run.folder).read(Outcome).history]
-        )
+        history = SharedFolder(run.folder).read(MEASUREMENTS).history
+        histories.append([[e.round, e.metrics["accuracy"], e.metrics["loss"]] for e in history])
     rounds, accuracy, loss = np.mean(histories, axis=0).T.tolist()
     published = _PUBLISHED[part.data][_SETTINGS.index((part.clients, part.epsilon))]
     result = vars(part) | {"accuracy": accuracy[-1], "published_accuracy": published}
     if part.epsilon:
-        ledger = RunFolder(run.folder).read(Ledger)
+        ledger = SharedFolder(run.folder).final_ledger()
         spent = max(
-            spend([account.spent.events], ledger.delta).epsilon for account in ledger.accounts
+            spend([account.trained.events], ledger.delta).epsilon for account in ledger.accounts
         )
         seconds = 0.3 if notebook.quick else 6
         found = api.audit(

@@ -5,6 +5,7 @@ from typing import Any
 
 from fldp_audit import api
 from fldp_audit.experiments.notebook import Notebook, Result, Table
+from fldp_audit.findings import PropertyFinding
 from fldp_audit.presentation import plotting
 from fldp_audit.presentation.rounding import percent, rounded_up
 
@@ -33,7 +34,7 @@ def _accuracy(notebook: Notebook, name: str, options: dict[str, Any]) -> Result:
 
 
 def _leak(notebook: Notebook, name: str, options: dict[str, Any]) -> Result:
-    question = (
+    question: dict[str, Any] = (
         {"data": "digits", "rounds": 5}
         if notebook.quick
         else {"data": "adult", "drop": "sex", "rounds": 8}
@@ -46,11 +47,12 @@ def _leak(notebook: Notebook, name: str, options: dict[str, Any]) -> Result:
         **question,
         **options,
     )
-    asked = {"property": "3", "audit_seconds": 1} if notebook.quick else {"property": "sex=Female"}
+    asked: dict[str, Any] = (
+        {"property": "3", "audit_seconds": 1} if notebook.quick else {"property": "sex=Female"}
+    )
     (finding,) = api.audit(
         run.folder, attack="property", observer="server", progress=notebook.progress, **asked
-    ).findings
-    assert finding.property
+    ).of_family(PropertyFinding)
     return options | {"auc": finding.auc, "auc_allowed": finding.property.auc_allowed}
 
 

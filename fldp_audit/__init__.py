@@ -7,10 +7,11 @@ from fldp_audit.common.errors import Failure, Refusal
 
 if TYPE_CHECKING:
     from fldp_audit.api import Run, audit, check, load_model, run, train
+    from fldp_audit.api.sweeping import sweep
+    from fldp_audit.api.upgrading import upgrade
     from fldp_audit.reporting import recheck, write_report
     from fldp_audit.study import Study
     from fldp_audit.surveys import survey
-    from fldp_audit.sweeping import sweep
     from fldp_audit.verification import assert_private, verify
 
 # Loaded on first use, so that the accountants and `--help` never wait for torch.
@@ -27,7 +28,8 @@ _HOMES = {
     "write_report": "reporting",
     "Study": "study",
     "survey": "surveys",
-    "sweep": "sweeping",
+    "sweep": "api.sweeping",
+    "upgrade": "api.upgrading",
 }
 
 __all__ = [
@@ -44,6 +46,7 @@ __all__ = [
     "survey",
     "sweep",
     "train",
+    "upgrade",
     "verify",
     "write_report",
 ]

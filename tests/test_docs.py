@@ -11,7 +11,8 @@ import pytest
 
 from fldp_audit.auditing import referee
 from fldp_audit.cli import main
-from fldp_audit.study import Study, flag
+from fldp_audit.study import flag
+from fldp_audit.study.options import PARTS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -63,12 +64,17 @@ def test_links_lead_somewhere(page):
 def test_the_reference_has_every_command_and_option():
     text = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
     rows = [f"| `{name}" for name in main.list_commands(click.Context(main))]
-    rows += [f"| `{flag(each.name)}` | {each.metadata['help']}" for each in Study.options()]
+    rows += [
+        f"| `{flag(each.name)}` | {each.metadata['help']}"
+        for part in PARTS
+        for each in part.flags()
+    ]
     assert [row for row in rows if row not in text] == []
 
 
 @pytest.mark.parametrize(
-    "name", ["accountants", "presentation.plain_text", "presentation.rounding"]
+    "name",
+    ["accountants", "api.runs", "study.study", "presentation.plain_text", "presentation.rounding"],
 )
 def test_examples_in_docstrings(name):
     results = doctest.testmod(import_module(f"fldp_audit.{name}"))

@@ -15,9 +15,11 @@ from fldp_audit.engine.trainer import keep_freed_memory
 from fldp_audit.experiments.benchmarks.timing import best_seconds, in_new_process, peak_megabytes
 from fldp_audit.experiments.benchmarks.workloads import CLASSES, WORKLOADS, Workload
 from fldp_audit.experiments.notebook import Notebook, Result, Table
-from fldp_audit.federation.plan import ClientPlan, Plan
-from fldp_audit.federation.rounds import Clients, Federations
 from fldp_audit.models import BUILT_IN
+from fldp_audit.privacy.mechanisms import ClientPlan, DpSgd
+from fldp_audit.privacy.plan import Plan
+from fldp_audit.privacy.trust import Local
+from fldp_audit.sites.local_training import LocalTraining, Replicas
 
 
 @dataclass(frozen=True)
@@ -62,17 +64,16 @@ def _contest(job: _Job, contestant: str, seconds: float) -> tuple[float, float]:
     if contestant == "ours":
         client = ClientPlan("client", job.rows, job.batch_size / job.rows, steps, 1.0)
         plan = Plan(
-            trust="local",
+            trust=Local(),
             unit="record",
             clients=(client,) * job.clients,
             rounds=1,
-            learning_rate=0.01,
-            clip_norm=1.0,
+            mechanism=DpSgd(learning_rate=0.01, clip_norm=1.0),
             delta=1e-5,
         )
         trainer = Trainer(model, workload.shape, classes)
-        federations = Federations(
-            Clients(plan, trainer, Records(features, labels)),
+        federations = Replicas(
+            LocalTraining(plan, trainer, Records(features, labels)),
             np.tile(holdings, (job.federations, 1)),
         )
         start = trainer.layout.weights_of(model).expand(job.federations, -1)

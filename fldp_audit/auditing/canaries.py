@@ -1,90 +1,79 @@
 """Canary games on twins of the run, and what their scores prove."""
 
 import math
-import time
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fldp_audit.accountants import PrvAccountant, SampledGaussian, TradeOff
 from fldp_audit.accountants.prv.compose import epsilon_bracket
+from fldp_audit.auditing.checks import check_clipping, check_noise
 from fldp_audit.auditing.estimators.independent import Tally
-from fldp_audit.auditing.estimators.mechanism import epsilon_from_rates, room_left, rooms
+from fldp_audit.auditing.estimators.mechanism import epsilon_from_rates, margins, refutes
 from fldp_audit.auditing.estimators.scores import Scores
-from fldp_audit.auditing.findings import CONFIDENCE, Finding, Gap
+from fldp_audit.auditing.games import Allowance, Game, PublicRun, Result
+from fldp_audit.auditing.power import detectable_shortfall, roc_of
 from fldp_audit.auditing.twin import Twin, twin_trainer
-from fldp_audit.auditing.verdicts import detectable_shortfall, roc_of
-from fldp_audit.common.progress import Progress
-from fldp_audit.engine.workers import Workers
-from fldp_audit.federation.ledger import Guarantee, Ledger
-from fldp_audit.federation.plan import Plan
+from fldp_audit.findings.canary import CanaryFinding, Gap
 from fldp_audit.presentation.rounding import rounded_down
-from fldp_audit.study import OBSERVERS, Observer
+from fldp_audit.privacy.ledger import Guarantee, Ledger
+from fldp_audit.privacy.plan import Plan
+from fldp_audit.study import Observer
 
-MAX_TRIALS = 40_000_000  # a game; their scores take 160 MB
+_TRIALS, _THOROUGH_TRIALS = 8_000_000, 40_000_000  # the scores of the larger take 160 MB
+_TRIALS_WITHOUT_CLAIM = 0.01  # as a fraction of those
+# What one core of the benchmark machine does in a second. It turns seconds into a number of runs,
+# which is published, and so must not follow from how long anything took on private rows.
+_TWIN_STEPS_A_SECOND = 7e7
 _MOST_CLIENTS = 4
 _LARGEST_BLOCK = 1 << 15  # runs a side in one task
 _SMALLEST_BLOCK = 1 << 6
-_MAIN_SHARE = 0.7
+_MAIN_FRACTION = 0.7
+_NOISE_CHECK_FRACTION = 0.1  # of the false-alarm rate
 
 
 @dataclass(frozen=True)
-class Game:
+class _Match:
     client: int
     observer: Observer
-    share: float  # of the time, and of the error budget
+    fraction: float  # of the time, and of the error budget
 
 
 def _unlike_clients(ledger: Ledger) -> list[int]:
     """The worst-off client, and then those whose training differs most from the ones before."""
     chosen: dict[tuple[int, ...], int] = {}
-    for client in ledger.by_exposure():
-        event = ledger.accounts[client].spent.training
+    for client in ledger.by_exposure:
+        event = ledger.accounts[client].trained.training_event
         if event.steps:
             numbers = event.sample_rate, event.steps, event.noise_multiplier or 1
             chosen.setdefault(tuple(round(math.log(number, 1.5)) for number in numbers), client)
     return list(chosen.values())[:_MOST_CLIENTS]
 
 
-def choose_games(plan: Plan, ledger: Ledger, observers: tuple[Observer, ...]) -> list[Game]:
+def _matches(plan: Plan, ledger: Ledger, observers: tuple[Observer, ...]) -> list[_Match]:
     """Most goes to the strongest observer against whom the worst-off client has a guarantee."""
     clients = _unlike_clients(ledger)
     if not clients:
         return []
-    strongest_first = ("client", "server", "public") if plan.trust == "distributed" else OBSERVERS
-    ranked = sorted(
-        observers, key=lambda each: (each in ledger.trusted, strongest_first.index(each))
+    strongest, *weaker = sorted(
+        observers, key=lambda each: (each in ledger.trusted, plan.trust.strongest_first.index(each))
     )
-    others = [(client, ranked[0]) for client in clients[1:]] + [
-        (clients[0], each) for each in ranked[1:]
-    ]
-    main = Game(clients[0], ranked[0], _MAIN_SHARE if others else 1.0)
-    return [main, *(Game(*pair, (1 - _MAIN_SHARE) / len(others)) for pair in others)]
+    others = [(k, strongest) for k in clients[1:]] + [(clients[0], each) for each in weaker]
+    main = _Match(clients[0], strongest, _MAIN_FRACTION if others else 1.0)
+    return [main, *(_Match(*pair, (1 - _MAIN_FRACTION) / len(others)) for pair in others)]
 
 
-def _play(
-    twin: Twin, seconds: float, most_trials: int, workers: Workers, progress: Progress, task: str
-) -> Scores:
-    """The number of runs is fixed from a timing beforehand, so it cannot depend on their scores."""
-    short = replace(
-        twin,
-        plan=replace(
-            twin.plan, rounds=max(min(twin.plan.rounds, 12 // twin.plan.clients[0].steps), 1)
-        ),
-    )
-    pilot = max(_LARGEST_BLOCK // max(twin.plan.clients[0].steps // 24, 1), _SMALLEST_BLOCK)
-    started = time.monotonic()
-    list(workers.map(short.play, [pilot] * workers.cores))
-    per_pair = (
-        (time.monotonic() - started) * twin.plan.rounds / short.plan.rounds / pilot / workers.cores
-    )
-
-    pairs = int(min(max(seconds / per_pair, _SMALLEST_BLOCK), most_trials // 2))
-    tasks = workers.cores * math.ceil(pairs / _LARGEST_BLOCK / workers.cores)
+def _play(twin: Twin, most_trials: float, allowance: Allowance) -> Scores:
+    """The number of runs is fixed beforehand, so it cannot depend on their scores."""
+    cores = allowance.workers.cores
+    affordable = allowance.seconds * cores * _TWIN_STEPS_A_SECOND / twin.work_a_run
+    pairs = max(int(min(affordable, most_trials)) // 2, _SMALLEST_BLOCK)
+    tasks = cores * math.ceil(pairs / _LARGEST_BLOCK / cores)
     blocks = []
-    for block in workers.map(twin.play, [math.ceil(pairs / tasks)] * tasks):
+    for block in allowance.workers.map(twin.play, [math.ceil(pairs / tasks)] * tasks):
         blocks.append(block)
-        progress(task, len(blocks), tasks, f"{2 * block.shape[1] * len(blocks):,} runs")
+        note = f"{2 * block.shape[1] * len(blocks):,} runs"
+        allowance.progress(f"Canaries seen by the {twin.observer}", len(blocks), tasks, note)
     absent, present = np.nan_to_num(np.concatenate(blocks, axis=1), copy=False)
     return Scores.of(present, absent)
 
@@ -96,13 +85,13 @@ def _gap(twin: Twin, event: SampledGaussian, claim: Guarantee, measured: float) 
     return Gap(claim.training_epsilon - tight, tight - visible, visible - measured)
 
 
-def _shortfall(twin: Twin, stated: TradeOff, runs_a_side: int, error: float) -> float | None:
+def _shortfall(twin: Twin, stated: TradeOff, runs_a_side: int, alpha: float) -> float | None:
     signal = twin.signal()
 
     def is_caught(kept: float) -> bool:
         curve = replace(signal, noise=signal.noise * kept).curve(twin.observations)
         tally = Tally.unlucky(curve.tpr, runs_a_side)
-        return room_left(tally.rates(error), stated) < 1
+        return refutes(tally.rates(alpha), stated)
 
     return detectable_shortfall(is_caught)
 
@@ -117,21 +106,18 @@ def _promising_tests(twin: Twin, runs_a_side: int, delta: float) -> list[int]:
     expected = Tally.unlucky(honest.tpr, runs_a_side).rates(0.5)
     return [
         int(((expected.tpr - delta) / expected.fpr).argmax()),
-        int(rooms(expected, noisier).argmin()),
+        int(margins(expected, noisier).argmin()),
     ]
 
 
-def _judge(
-    twin: Twin, scores: Scores, claim: Guarantee, share: float, false_alarm_rate: float
-) -> Finding:
+def _judge(twin: Twin, scores: Scores, claim: Guarantee, allowance: Allowance) -> CanaryFinding:
     tally, trials = Tally.of(scores), len(scores.present) + len(scores.absent)
     if math.isfinite(claim.training_epsilon):
         tally = tally.favouring(_promising_tests(twin, len(scores.absent), claim.delta))
-    shown = tally.rates(share * (1 - CONFIDENCE))
+    shown = tally.rates(allowance.alpha)
     lower_bound, claimed = shown.epsilon(claim.delta), claim.training_epsilon
-    finding = Finding(
+    finding = CanaryFinding(
         attack="canary",
-        family="canary",
         observer=claim.observer,
         client=claim.client,
         summary=(
@@ -149,9 +135,9 @@ def _judge(
         return finding
 
     event = SampledGaussian(claim.sample_rate, claim.noise_multiplier, claim.steps)
-    stated, error = TradeOff.of([event]), share * false_alarm_rate
+    stated, false_alarm_rate = TradeOff.of([event]), allowance.false_alarm_rate
     # The same limits decide all three tests, so the error is spent once.
-    certain = tally.rates(error)
+    certain = tally.rates(false_alarm_rate)
     mechanism_bound = epsilon_from_rates(shown, event, claim.delta)
     summary = f"In {trials:,} separate runs, the leak stayed within what the claim allows."
     violation = True
@@ -160,7 +146,7 @@ def _judge(
             f"The {claim.observer} learns more than the claimed epsilon of {claimed:.3g} allows any"
             " mechanism to leak."
         )
-    elif room_left(certain, stated) < 1:
+    elif refutes(certain, stated):
         summary = (
             f"The {claim.observer} learns more than the stated noise and sampling would let"
             " through."
@@ -179,42 +165,38 @@ def _judge(
             " unknown noise"
         ),
         detectable_noise_shortfall=(
-            None if violation else _shortfall(twin, stated, len(scores.present), error)
+            None if violation else _shortfall(twin, stated, len(scores.present), false_alarm_rate)
         ),
         gap=None if lower_bound > claimed else _gap(twin, event, claim, lower_bound),
     )
 
 
-def audit_canaries(
-    plan: Plan,
-    ledger: Ledger,
-    observers: tuple[Observer, ...],
-    *,
-    seconds: float,
-    most_trials: int,
-    false_alarm_rate: float,
-    device: str,
-    workers: Workers,
-    progress: Progress,
-) -> list[Finding]:
-    """Guarantee: on honest training, the chance of any violation is at most `false_alarm_rate`,
-    and all the bounds hold together with 95% confidence.
+class Canaries(Game[PublicRun]):
+    """Guarantee: on honest training, a violation has at most the allowance's false-alarm rate, and
+    all the bounds hold together except with chance `alpha`.
     """
-    trainer, findings = twin_trainer(device), []
-    for game in choose_games(plan, ledger, observers):
-        account = ledger.accounts[game.client]
-        claim = ledger.guarantee(account, game.observer)
-        twin = Twin.of(plan, game.client, account.spent.rounds, game.observer, trainer, device)
-        trials = int(
-            min(most_trials, MAX_TRIALS) * (game.share if math.isfinite(claim.epsilon) else 0.01)
+
+    family = "canary"
+    time_fraction = 0.48
+    alpha_fraction = 1.0
+
+    def play(self, run: PublicRun, allowance: Allowance) -> Result:
+        result, device = Result(), str(run.final.device)
+        if run.has_claim:
+            for_noise = _NOISE_CHECK_FRACTION * allowance.false_alarm_rate
+            result.checks += [check_noise(run, for_noise), check_clipping(run)]
+            allowance = replace(allowance, false_alarm_rate=allowance.false_alarm_rate - for_noise)
+        trainer = twin_trainer(device)
+        trials = (
+            _THOROUGH_TRIALS if self.options.thorough or self.options.audit_seconds else _TRIALS
         )
-        scores = _play(
-            twin,
-            seconds * game.share,
-            trials,
-            workers,
-            progress,
-            f"Canaries seen by the {game.observer}",
-        )
-        findings.append(_judge(twin, scores, claim, game.share, false_alarm_rate))
-    return findings
+        for match in _matches(run.plan, run.ledger, self.observers):
+            account, own = run.ledger.accounts[match.client], allowance.part(match.fraction)
+            claim, rounds = (
+                run.ledger.guarantee(account, match.observer),
+                account.trained.training.count,
+            )
+            twin = Twin.of(run.plan, match.client, rounds, match.observer, trainer, device)
+            fraction = match.fraction if math.isfinite(claim.epsilon) else _TRIALS_WITHOUT_CLAIM
+            result.findings.append(_judge(twin, _play(twin, trials * fraction, own), claim, own))
+        return result

@@ -10,23 +10,24 @@ from numpy.typing import NDArray
 from fldp_audit.attacks.property_inference import ShareAttack, Updates
 from fldp_audit.attacks.views import coalition_of
 from fldp_audit.auditing.estimators.scores import Scores
-from fldp_audit.auditing.evidence import FinishedRun, Skipped
-from fldp_audit.auditing.findings import Finding, PropertyLeak
-from fldp_audit.auditing.verdicts import roc_of
+from fldp_audit.auditing.games import Allowance, Result, Skipped
+from fldp_audit.auditing.owned_run import OwnedRun, RealRowGame
+from fldp_audit.auditing.power import roc_of
 from fldp_audit.common.arrays import Floats, Indices
 from fldp_audit.common.errors import Refusal
-from fldp_audit.common.progress import Progress
 from fldp_audit.data.dataset import Dataset
 from fldp_audit.data.tables.cells import name_key
 from fldp_audit.data.tables.roles import rows_with
-from fldp_audit.federation.rounds import cohort_of
-from fldp_audit.federation.watching import KeptRound, evenly
+from fldp_audit.federation.transcript import KeptRound, evenly
+from fldp_audit.findings.properties import PropertyFinding, PropertyLeak
+from fldp_audit.privacy.units import UNITS
 from fldp_audit.study import Observer
 
 _FEWEST_ROWS = 8  # of the group and of the rest, in each half of the data
 _FEWEST_TRIALS, _MOST_TRIALS = 12, 200  # of each kind
 _KINDS = 8  # two for fitting, three for judging, and bystanders
 _MOST_ROUNDS = 8
+_TRIALS_BEFORE_MORE_ROUNDS = 50
 _COORDINATES = 2048
 _UNITS_AT_ONCE = 1 << 23
 
@@ -71,18 +72,14 @@ class _Pool:
         )
 
 
-class _Game:
-    def __init__(
-        self, run: FinishedRun, rounds: list[KeptRound], random: np.random.Generator
-    ) -> None:
+class _Trials:
+    def __init__(self, run: OwnedRun, rounds: list[KeptRound], random: np.random.Generator) -> None:
         self.run, self.rounds, self.random, plan = run, rounds, random, run.plan
         # The largest client has the least noise on its data.
         self.target = max(range(len(plan.clients)), key=lambda k: (plan.clients[k].units, k))
-        self.size = (
-            int(np.median([len(own) for own in run.bench.setup.holdings]))
-            if plan.unit == "client"
-            else plan.clients[self.target].units
-        )
+        self.size = plan.clients[self.target].units
+        if UNITS[plan.unit].is_whole_site:
+            self.size = int(np.median([len(own) for own in run.holdings.trained]))
         # The last layers, which speak most directly of the data, and a sample of the rest.
         last = np.arange(max(len(run.final) - _COORDINATES // 2, 0), len(run.final))
         earlier = random.permutation(last[0])[: _COORDINATES // 2]
@@ -95,28 +92,18 @@ class _Game:
             np.arange(len(shares)), math.ceil(len(shares) * self.size / _UNITS_AT_ONCE)
         ):
             clients = np.full(len(chunk), self.target)
-            cohort = cohort_of(
-                self.run.plan, [pool.client(self.size, share) for share in shares[chunk]], clients
-            )
+            holdings = [pool.client(self.size, share) for share in shares[chunk]]
+            cohort = self.run.training.cohort(holdings, clients)
             for index, kept in enumerate(self.rounds):
-
-                def receive(
-                    models: Indices,
-                    updates: torch.Tensor,
-                    chunk: Indices = chunk,
-                    index: int = index,
-                ) -> None:
-                    sent[chunk[models], index] = (
-                        updates[:, self.coordinates].nan_to_num(0, 0, 0).cpu().numpy()
-                    )
-
-                self.run.bench.clients.send(kept.before, cohort, clients, receive)
+                for models, updates in self.run.training.updates(kept.before, cohort, clients):
+                    seen = updates[:, self.coordinates].nan_to_num(0, 0, 0)
+                    sent[chunk[models], index] = seen.cpu().numpy()
         return sent
 
     def bystanders(self, observer: Observer) -> float | None:
         """How many clients like the target hide it from the observer, or None if it is seen alone."""
         plan = self.run.plan
-        if observer == "server" and plan.trust != "distributed":
+        if observer == "server" and plan.trust.server_sees_updates:
             return None
         known = coalition_of(plan) if observer == "client" else ()
         others = [
@@ -135,7 +122,7 @@ class _Game:
             self.random.permutation(len(bystanders))[np.arange(len(updates)) % len(bystanders)]
         ]
         noise = (
-            plan.server_noise()
+            plan.server_noise_std
             / plan.clients[self.target].units
             * self.random.standard_normal(updates.shape, np.float32)
         )
@@ -144,15 +131,15 @@ class _Game:
         )
 
 
-def _allowed_auc(run: FinishedRun, observer: Observer) -> float | None:
+def _allowed_auc(run: OwnedRun, observer: Observer) -> float | None:
     """Swapping a client's data is removing one and adding another, so the curve applies twice."""
     fpr = np.linspace(0, 1, 1001)[1:]
-    once = run.allowed_tpr(observer, fpr) if run.plan.unit == "client" else None
+    once = run.allowed_tpr(observer, fpr) if UNITS[run.plan.unit].is_whole_site else None
     twice = None if once is None else run.allowed_tpr(observer, once)
     return None if twice is None else float(twice.mean())
 
 
-def _summary(run: FinishedRun, leak: PropertyLeak, scores: Scores) -> str:
+def _summary(run: OwnedRun, leak: PropertyLeak, scores: Scores) -> str:
     shares = f"{leak.low:.0%} from {leak.high:.0%} of {leak.group}"
     told = scores.auc_interval()[0] > 0.5
     text = (
@@ -160,7 +147,7 @@ def _summary(run: FinishedRun, leak: PropertyLeak, scores: Scores) -> str:
     )
     if leak.auc_allowed is not None:
         return f"{text} The guarantee for whole clients allows an AUC of {leak.auc_allowed:.2f}."
-    if run.plan.unit == "client" or run.plan.clip_norm is None:
+    if UNITS[run.plan.unit].is_whole_site or not run.has_claim:
         return f"{text} There is no guarantee against this."
     return (
         f"{text} Privacy for each {run.plan.unit} does not promise to stop this, so it is no"
@@ -168,107 +155,111 @@ def _summary(run: FinishedRun, leak: PropertyLeak, scores: Scores) -> str:
     )
 
 
-def audit_properties(
-    run: FinishedRun,
-    observers: tuple[Observer, ...],
-    wanted: str | None,
-    shares: tuple[float, float],
-    *,
-    seconds: float,
-    progress: Progress,
-) -> list[Finding]:
-    setup, (low, high), random = run.bench.setup, shares, np.random.default_rng()
-    observers = tuple(
-        each
-        for each in observers
-        if each == "server" or (each == "client" and len(run.plan.clients) > 1)
-    )
-    if not observers or not run.rounds:
-        raise Skipped(
-            "Property inference needs the rounds' updates, as the server or a client sees them."
-        )
-    group, has_property = find_group(setup.dataset, wanted)
-    units = random.permutation(
-        np.concatenate([*setup.holdings, setup.units_of(setup.split.outsiders)])
-    )
-    marked = has_property[run.rows_of_units(units)]
-    if min(marked.sum(), (~marked).sum()) < 2 * _FEWEST_ROWS:
-        raise Skipped(f"Property inference needs more rows with and without {group}.")
-    fitting, judging = (
-        _Pool(units[marked][half::2], units[~marked][half::2], random) for half in (0, 1)
-    )
+class PropertyInference(RealRowGame):
+    family = "property"
+    time_fraction = 0.12
 
-    client_rounds = (
-        seconds
-        * run.plan.rounds
-        * run.plan.clients_per_round
-        * run.plan.client_sample_rate
-        / max(run.training_seconds, 1e-3)
-    )
-    if client_rounds < _KINDS * _FEWEST_TRIALS / 2 and not wanted:
-        raise Skipped(
-            "There was no time for property inference. Use --thorough, or name a --property."
-        )
-    count = int(np.clip(client_rounds / _KINDS / 50, 1, _MOST_ROUNDS))
-    rounds = [run.rounds[index] for index in evenly(count, len(run.rounds))]
-    trials = int(np.clip(client_rounds / _KINDS / len(rounds), _FEWEST_TRIALS, _MOST_TRIALS))
-    game = _Game(run, rounds, random)
+    @property
+    def is_requested(self) -> bool:
+        return super().is_requested or bool(self.options.property)
 
-    fit_shares = random.uniform(0, min(high + low, 1), 2 * trials)
-    fit_shares[:2] = low, high  # both answers occur however few the trials
-    trial_shares = np.repeat([low, high, 0.0], trials)
-    needs_company = any(game.bystanders(observer) is not None for observer in observers)
-    work = [(fitting, fit_shares), (judging, trial_shares)]
-    work += [
-        (pool, np.full(n, marked.mean())) for pool, n in ((fitting, trials), (judging, 2 * trials))
-    ] * needs_company
-    sent: list[Updates] = []
-    for pool, each in work:
-        progress("Property inference", len(sent), len(work), group)
-        sent.append(game.updates(pool, each))
-    progress("Property inference", len(work), len(work), group)
+    def check(self, dataset: Dataset) -> None:
+        if self.options.property:
+            find_group(dataset, self.options.property)
+        if self.options.property_low >= self.options.property_high:
+            raise Refusal("--property-low must be below --property-high.")
 
-    findings = []
-    for observer in observers:
-        company = game.bystanders(observer)
-        fit, seen = (
-            sent[:2]
-            if company is None
-            else (game.in_aggregate(sent[i], sent[i + 2], company) for i in (0, 1))
+    def _effort(self, run: OwnedRun, seconds: float) -> tuple[list[KeptRound], int]:
+        """The rounds to use, and the trials of each kind."""
+        plan = run.plan
+        updates_made = plan.rounds * plan.clients_per_round * plan.client_sample_rate
+        of_each_kind = seconds * updates_made / max(run.training_seconds, 1e-3) / _KINDS
+        if of_each_kind < _FEWEST_TRIALS / 2 and not self.options.property:
+            raise Skipped(
+                "There was no time for property inference. Use --thorough, or name a --property."
+            )
+        count = int(np.clip(of_each_kind / _TRIALS_BEFORE_MORE_ROUNDS, 1, _MOST_ROUNDS))
+        rounds = [run.rounds[index] for index in evenly(count, len(run.rounds))]
+        return rounds, int(np.clip(of_each_kind / len(rounds), _FEWEST_TRIALS, _MOST_TRIALS))
+
+    def play(self, run: OwnedRun, allowance: Allowance) -> Result:
+        observers = [
+            each
+            for each in self.observers
+            if each == "server" or (each == "client" and len(run.plan.clients) > 1)
+        ]
+        if not observers or not run.rounds:
+            raise Skipped(
+                "Property inference needs the rounds' updates, as the server or a client sees them."
+            )
+        random = np.random.default_rng()
+        group, has_property = find_group(run.holdings.dataset, self.options.property)
+        units = random.permutation(run.all_units)
+        marked = has_property[run.rows_of(units)]
+        if min(marked.sum(), (~marked).sum()) < 2 * _FEWEST_ROWS:
+            raise Skipped(f"Property inference needs more rows with and without {group}.")
+        fitting, judging = (
+            _Pool(units[marked][half::2], units[~marked][half::2], random) for half in (0, 1)
         )
-        attack, judged = ShareAttack(fit, fit_shares, low, high), slice(2 * trials)
-        values = attack.high_scores(seen[judged])
-        scores, onset_accuracy = Scores.of(values[trials:], values[:trials]), None
-        if len(rounds) > 2:
-            onsets = random.integers(1, len(rounds), trials)
-            appeared = (np.arange(len(rounds)) >= onsets[:, None])[:, :, None]
-            spliced = np.where(appeared, seen[trials : 2 * trials], seen[2 * trials :])
-            onset_accuracy = float((attack.onsets(spliced) == onsets).mean())
+        rounds, count = self._effort(run, allowance.seconds)
+        trials = _Trials(run, rounds, random)
+
+        low, high = self.options.property_low, self.options.property_high
+        fit_shares = random.uniform(0, min(high + low, 1), 2 * count)
+        fit_shares[:2] = low, high  # both answers occur however few the trials
+        work = [(fitting, fit_shares), (judging, np.repeat([low, high, 0.0], count))]
+        if any(trials.bystanders(observer) is not None for observer in observers):
+            usual = np.full(count, marked.mean())
+            work += [(fitting, usual), (judging, np.tile(usual, 2))]
+        sent: list[Updates] = []
+        for pool, shares in work:
+            allowance.progress("Property inference", len(sent), len(work), group)
+            sent.append(trials.updates(pool, shares))
+        allowance.progress("Property inference", len(work), len(work), group)
+
+        result = Result()
+        for observer in observers:
+            fit, seen = sent[:2]
+            if (bystanders := trials.bystanders(observer)) is not None:
+                fit, seen = (trials.in_aggregate(sent[i], sent[i + 2], bystanders) for i in (0, 1))
+            attack = ShareAttack(fit, fit_shares, low, high)
+            result.findings.append(self._judge(trials, observer, group, attack, seen))
+        return result
+
+    def _judge(
+        self, trials: _Trials, observer: Observer, group: str, attack: ShareAttack, seen: Updates
+    ) -> PropertyFinding:
+        """`seen` has equally many clients with the low share, with the high one and with none."""
+        run, rounds = trials.run, len(trials.rounds)
+        low, high = self.options.property_low, self.options.property_high
+        with_low, with_high, with_none = np.split(seen, 3)
+        scores, onset_accuracy = Scores.of(*map(attack.high_scores, (with_high, with_low))), None
+        if rounds > 2:
+            onsets = trials.random.integers(1, rounds, len(with_high))
+            appeared = (np.arange(rounds) >= onsets[:, None])[:, :, None]
+            found = attack.onsets(np.where(appeared, with_high, with_none))
+            onset_accuracy = float((found == onsets).mean())
+        errors = attack.shares(with_low) - low, attack.shares(with_high) - high
         leak = PropertyLeak(
             group=group,
             low=low,
             high=high,
-            share_error=float(np.abs(attack.shares(seen[judged]) - trial_shares[judged]).mean()),
+            share_error=float(np.abs(errors).mean()),
             share_error_by_chance=(high - low) / 2,
             onset_accuracy=onset_accuracy,
-            onset_chance=None if onset_accuracy is None else 1 / (len(rounds) - 1),
+            onset_chance=None if onset_accuracy is None else 1 / (rounds - 1),
             auc_allowed=_allowed_auc(run, observer),
         )
-        findings.append(
-            Finding(
-                attack="property",
-                family="property",
-                observer=observer,
-                summary=_summary(run, leak, scores),
-                trials=2 * trials,
-                auc=scores.auc,
-                auc_interval=scores.auc_interval(),
-                tpr_at_1pct_fpr=float(scores.tpr(0.01)) if trials >= 100 else None,
-                claimed_epsilon=(
-                    run.worst_guarantee(observer).epsilon if run.plan.unit == "client" else None
-                ),
-                roc=roc_of(scores),
-                property=leak,
-            )
+        claim = run.ledger.worst_guarantee(observer).epsilon
+        return PropertyFinding(
+            attack="property",
+            observer=observer,
+            summary=_summary(run, leak, scores),
+            trials=len(with_low) + len(with_high),
+            auc=scores.auc,
+            auc_interval=scores.auc_interval(),
+            tpr_at_1pct_fpr=float(scores.tpr(0.01)) if len(with_low) >= 100 else None,
+            claimed_epsilon=claim if UNITS[run.plan.unit].is_whole_site else None,
+            roc=roc_of(scores),
+            property=leak,
         )
-    return findings

@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from fldp_audit.attacks.canary import Signal, score_canaries
 from fldp_audit.common.arrays import Indices
 from fldp_audit.engine import People, Records, Trainer
-from fldp_audit.federation.plan import ClientPlan, Plan
-from fldp_audit.federation.rounds import Clients, Federations
+from fldp_audit.privacy.mechanisms import ClientPlan
+from fldp_audit.privacy.plan import Plan
+from fldp_audit.sites.local_training import LocalTraining, Replicas
 from fldp_audit.study import Observer
 
 _LOUDNESS = 1000  # the canary's gradient, in clip norms
@@ -37,27 +38,27 @@ def twin_trainer(device: str) -> Trainer:
 
 
 def sees_updates(plan: Plan, observer: Observer) -> bool:
-    return observer == "server" and plan.trust != "distributed"
+    return observer == "server" and plan.trust.server_sees_updates
 
 
-def company_noise(plan: Plan, target: int) -> tuple[float, float]:
+def other_clients_noise_std(plan: Plan, target: int) -> tuple[float, float]:
     """The noise of the honest and of the curious others, in the round with most, in canary shifts.
 
     The noisiest clients are the ones who collude or drop out.
     """
-    client = plan.clients[target]
-    noise = np.array([other.units * plan.update_noise(other) for other in plan.clients])
+    client, colluders = plan.clients[target], plan.trust.colluders
+    noise = plan.client_weights * plan.update_noise_stds
+    # Counted here and not by the trust model, whose own count is among the things under test.
+    not_honest = colluders + plan.trust.tolerated_dropouts + plan.sites_per_person - 1
     rounds = (
         [each for each in plan.schedule if target in each] if plan.schedule else [plan.invited(0)]
     )
     best = 0.0, 0.0
     for invited in rounds:
         others = np.sort(noise[[k for k in invited if k != target]])[::-1]
-        honest = others[plan.colluders + plan.dropouts + plan.sites_per_person - 1 :]
-        best = max(
-            best, (float(np.linalg.norm(honest)), float(np.linalg.norm(others[: plan.colluders])))
-        )
-    shift = client.units * plan.reach(client)
+        honest = others[not_honest:]
+        best = max(best, (float(np.linalg.norm(honest)), float(np.linalg.norm(others[:colluders]))))
+    shift = client.units * plan.mechanism.update_sensitivity(client)
     return best[0] / shift, best[1] / shift
 
 
@@ -74,15 +75,14 @@ class Twin:
     def of(
         cls, plan: Plan, target: int, rounds: int, observer: Observer, trainer: Trainer, device: str
     ) -> Self:
-        plan = replace(plan, clip_norm=plan.clip_norm or 1.0)
+        clipping = replace(plan.mechanism, clip_norm=plan.mechanism.clip_norm or 1.0)
+        plan = replace(plan, mechanism=clipping)
         client = plan.clients[target]
         clients = [replace(client, name="target", units=1)] * plan.sites_per_person
         if not sees_updates(plan, observer):
-            company = zip(("honest", _COALITION), company_noise(plan, target), strict=True)
+            others = zip(("honest", _COALITION), other_clients_noise_std(plan, target), strict=True)
             clients += [
-                ClientPlan(name, 1, client.sample_rate, 1, noise)
-                for name, noise in company
-                if noise
+                ClientPlan(name, 1, client.sample_rate, 1, noise) for name, noise in others if noise
             ]
         cut = replace(plan, clients=tuple(clients), rounds=rounds, schedule=None, dropout_rate=0.0)
         return cls(cut, observer, trainer, device)
@@ -98,29 +98,36 @@ class Twin:
     def signal(self) -> Signal:
         """What the observer expects of one observation, in canary shifts."""
         plan, target = self.plan, self.plan.clients[0]
-        rate, gains = target.sample_rate * plan.client_sample_rate, plan.step_gains(target)
+        rate, gains = (
+            target.sample_rate * plan.client_sample_rate,
+            plan.mechanism.step_gains(target),
+        )
+        shift = plan.mechanism.update_sensitivity(target)
         if sees_updates(plan, self.observer):
-            return Signal.of_draws(rate, gains, 1, plan.update_noise(target) / plan.reach(target))
-        unknown = [
-            c for c in plan.clients if not (c.name == _COALITION and self.observer == "client")
-        ]
-        noise = math.hypot(plan.server_noise(), *map(plan.update_noise, unknown)) / plan.reach(
-            target
-        )
+            return Signal.of_draws(rate, gains, 1, float(plan.update_noise_stds[0]) / shift)
+        unknown = plan.everyone[:-1] if self._knows_coalition else plan.everyone
         rounds = plan.rounds if self.observer == "public" else 1
-        return Signal.of_draws(
-            rate, gains, rounds * plan.sites_per_person, noise * math.sqrt(rounds)
-        )
+        noise = plan.sum_noise_std(unknown) * math.sqrt(rounds) / shift
+        return Signal.of_draws(rate, gains, rounds * plan.sites_per_person, noise)
+
+    @property
+    def _knows_coalition(self) -> bool:
+        return self.observer == "client" and self.plan.clients[-1].name == _COALITION
+
+    @property
+    def work_a_run(self) -> float:
+        """In steps of one client. Adding an update up costs about as much as two."""
+        clients = self.plan.clients
+        return self.plan.rounds * len(clients) * (max(client.steps for client in clients) + 2)
 
     def _records(self) -> Records:
         """Unit 0 has no gradient and unit 1 is the canary, so that sizes do not give it away."""
-        assert self.plan.clip_norm
+        mechanism = self.plan.mechanism
+        assert mechanism.clip_norm
         rows = _ROWS_OF_A_PERSON if self.plan.unit == "person" else 1
-        gradient = (
-            _LOUDNESS
-            * self.plan.clip_norm
-            / (self.plan.learning_rate if self.plan.unit == "client" else 1)
-        )
+        gradient = _LOUDNESS * mechanism.clip_norm
+        if not mechanism.clips_each_record:
+            gradient /= mechanism.learning_rate
         owners = np.repeat([_ABSENT, _PRESENT], rows)
         features = torch.tensor(gradient * owners[:, None], dtype=torch.float32, device=self.device)
         people = People.of(np.arange(2 * rows), owners) if self.plan.unit == "person" else None
@@ -133,34 +140,30 @@ class Twin:
         plan, size = self.plan, len(self.plan.clients)
         holdings = np.full((len(present), size), _ABSENT)
         holdings[present, : plan.sites_per_person] = _PRESENT
-        federations = Federations(
-            Clients(plan, self.trainer, self._records()), holdings.reshape(-1, 1)
-        )
-        weights = torch.zeros(len(present), 1, device=self.device)
+        training = LocalTraining(plan, self.trainer, self._records())
+        runs = Replicas(training, holdings.reshape(-1, 1))
+        start = weights = torch.zeros(len(present), 1, device=self.device)
         sent = torch.zeros(len(present) * size, device=self.device)
-        to_sum = plan.total_weight(0) / plan.server_learning_rate
-        subtracts = self.observer == "client" and plan.clients[-1].name == _COALITION
+        listens = self._knows_coalition or sees_updates(plan, self.observer)
 
-        def listen(federation_of: Indices, clients: Indices, updates: Tensor) -> None:
-            sent.index_copy_(
-                0, torch.from_numpy(federation_of * size + clients).to(self.device), updates[:, 0]
-            )
+        def listen(_: int, run_of: Indices, clients: Indices, updates: Tensor) -> None:
+            places = torch.from_numpy(run_of * size + clients).to(self.device)
+            sent.index_copy_(0, places, updates[:, 0])
 
         for index in range(plan.rounds):
             sent.zero_()
-            listener = listen if subtracts or sees_updates(plan, self.observer) else None
-            before, weights = weights, federations.round(weights, index, listener)
+            before, weights = weights, runs.round(weights, index, listen if listens else None)
             if sees_updates(plan, self.observer):
                 yield from sent.view(-1, size).T
             elif self.observer != "public":
-                total = (weights - before)[:, 0] * to_sum
-                yield total - sent[size - 1 :: size] if subtracts else total
+                total = runs.server.total_behind(before, weights, index)[:, 0]
+                yield total - sent[size - 1 :: size] if self._knows_coalition else total
         if self.observer == "public":
-            yield weights[:, 0] * to_sum
+            yield runs.server.total_behind(start, weights, 0)[:, 0]
 
     def play(self, runs_a_side: int) -> NDArray[np.floating]:
         """The attack's scores from separate runs: row 0 without the canary, row 1 with it."""
         present = np.arange(2 * runs_a_side) % 2 == _PRESENT
-        shift = self.plan.reach(self.plan.clients[0])
+        shift = self.plan.mechanism.update_sensitivity(self.plan.clients[0])
         observations = (seen.cpu().numpy() / shift for seen in self._view(present))
         return score_canaries(observations, self.signal()).reshape(-1, 2).T

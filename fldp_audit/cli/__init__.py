@@ -24,6 +24,7 @@ main = Program(
         auditing.verify,
         reporting.report,
         reporting.recheck,
+        reporting.upgrade,
         accounting.epsilon,
         accounting.calibrate,
         accounting.compare,

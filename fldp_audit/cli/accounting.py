@@ -126,12 +126,11 @@ def _setting(folder: Path | None, options: dict[str, Any]) -> "Setting":
         raise Refusal(
             f"A run folder has its own settings, so {flag(next(iter(options)))} does not apply."
         )
-    from fldp_audit.federation.ledger import Ledger
-    from fldp_audit.store.contents import Manifest
-    from fldp_audit.store.folder import RunFolder
+    from fldp_audit.privacy.ledger import Ledger
+    from fldp_audit.store.shared import SharedFolder
 
-    opened = RunFolder(folder)
-    return opened.read(Ledger).worst_setting(opened.read(Manifest).plan.epsilon)
+    plan = SharedFolder(folder).manifest.plan
+    return Ledger.forecast(plan).worst_setting(plan.epsilon)
 
 
 @command

@@ -7,19 +7,20 @@ import click
 
 from fldp_audit.cli.frame import DONE, VIOLATION, Answer, command
 from fldp_audit.cli.options import PATH, given, study_options
+from fldp_audit.study import AuditOptions
 
 if TYPE_CHECKING:
-    from fldp_audit.auditing.findings import Audit
+    from fldp_audit.findings import Audit
 
 
-def _answer(found: "Audit", afterword: str = "") -> Answer:
-    from fldp_audit.cli import summaries, terminal
+def _answer(found: "Audit", folder: Path | None = None) -> Answer:
+    from fldp_audit.cli import summaries
 
     def show() -> None:
         summaries.show_findings(found)
         summaries.show_verdict(found)
-        if afterword:
-            terminal.say(afterword)
+        if folder:
+            summaries.show_reports(folder)
 
     return Answer(found, show, VIOLATION if found.verdict == "violation" else DONE)
 
@@ -30,7 +31,7 @@ def _answer(found: "Audit", afterword: str = "") -> Answer:
 @click.option(
     "--model", metavar="FILE.py:FACTORY", help="Where the run's model is now, if it has moved."
 )
-@study_options("Audit")
+@study_options(AuditOptions)
 def audit(folder: Path, **options: Any) -> Answer:
     """Attack a finished run, and hold what leaks against its claim."""
     from fldp_audit import api
@@ -38,7 +39,7 @@ def audit(folder: Path, **options: Any) -> Answer:
 
     with terminal.progress_bars() as progress:
         found = api.audit(folder, progress=progress, **given(options))
-    return _answer(found, f"Report: {folder / 'report.html'}")
+    return _answer(found, folder)
 
 
 @command

@@ -1,8 +1,9 @@
 """What all commands share: `--json`, exit statuses, and errors without tracebacks."""
 
+import logging
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any, NoReturn
@@ -39,10 +40,32 @@ class Command(click.Command):
                 formatter.write_dl(records)
 
 
+class _ToStandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Note: " if record.levelno >= logging.WARNING else ""
+        click.echo(prefix + visible(record.getMessage()), err=True)
+
+
+@contextmanager
+def _logging(*, verbose: bool) -> Iterator[None]:
+    logger, handler = logging.getLogger("fldp_audit"), _ToStandardError()
+    before = logger.level, logger.propagate
+    logger.setLevel(logging.INFO if verbose else logging.WARNING)
+    logger.propagate = False  # Opacus gives the root logger a handler of its own
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(before[0])
+        logger.propagate = before[1]
+
+
 def command(function: Callable[..., Answer]) -> click.Command:
     @wraps(function)
-    def answer(as_json: bool, **options: Any) -> int:
-        with redirect_stdout(sys.stderr):  # whatever a user's own code prints
+    def answer(as_json: bool, verbose: bool, **options: Any) -> int:
+        # Whatever a user's own code prints must not mix with the answer.
+        with redirect_stdout(sys.stderr), _logging(verbose=verbose):
             result = function(**options)
         if as_json:
             click.echo(serial.dumps(result.values))
@@ -56,6 +79,7 @@ def command(function: Callable[..., Answer]) -> click.Command:
             ["--json", "as_json"], is_flag=True, help="Write one JSON object to standard output."
         )
     )
+    made.params.append(click.Option(["--verbose"], is_flag=True, help="Log each stage."))
     return made
 
 

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 import click
 
-from fldp_audit.study import Study, flag
+from fldp_audit.study.options import Part, choices_of, flag
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -21,9 +21,9 @@ class _Option(click.Option):
         self.heading = heading
 
 
-def _as_option(field: Field[Any], as_list: bool) -> Decorator:
-    help, choices = field.metadata["help"], Study.choices(field)
-    settings: dict[str, Any] = {"metavar": field.metadata["value"] or None}
+def _as_option(field: Field[Any], heading: str, as_list: bool) -> Decorator:
+    help, choices = field.metadata["help"], choices_of(field)
+    settings: dict[str, Any] = {"metavar": field.metadata["metavar"] or None}
     if field.type is bool:
         settings = {"is_flag": True, "default": None}
     elif field.default == ():
@@ -37,16 +37,14 @@ def _as_option(field: Field[Any], as_list: bool) -> Decorator:
         settings["type"] = click.Choice(choices) if choices else number
     if field.type is not bool and field.default not in (None, ()):
         help += f"  [default: {field.default}]"
-    return click.option(
-        flag(field.name), cls=_Option, heading=field.metadata["group"], help=help, **settings
-    )
+    return click.option(flag(field.name), cls=_Option, heading=heading, help=help, **settings)
 
 
-def study_options(*groups: str, as_lists: bool = False) -> Decorator:
+def study_options(*parts: type[Part], as_lists: bool = False) -> Decorator:
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        for field in reversed(Study.options()):
-            if field.metadata["group"] in groups:
-                function = _as_option(field, as_lists)(function)
+        for part in reversed(parts):
+            for field in reversed(part.flags()):
+                function = _as_option(field, part.heading, as_lists)(function)
         return function
 
     return decorate

@@ -1,11 +1,13 @@
 """Runs and audits, for people at a terminal."""
 
 import math
+from pathlib import Path
 
-from fldp_audit.auditing.findings import Audit
 from fldp_audit.cli.terminal import VERDICT_STYLES, say, show_table
-from fldp_audit.federation.ledger import Guarantee
+from fldp_audit.findings import Audit
+from fldp_audit.presentation.blocks import Paragraph, Table
 from fldp_audit.presentation.rounding import percent, rounded_down, rounded_up
+from fldp_audit.privacy.ledger import Guarantee
 
 _MOST_CLIENTS = 12
 
@@ -47,45 +49,20 @@ def show_guarantees(guarantees: list[Guarantee]) -> None:
         say("The server is trusted: against it, ε is ∞.", "bold yellow")
     if public[0].training_epsilon < public[0].epsilon:
         say(
-            "This includes estimating ranges and categories. Training alone has ε ="
+            "This includes noisy counts of the rows. Training alone has ε ="
             f" {rounded_up(public[0].training_epsilon)}."
         )
 
 
 def show_findings(audit: Audit) -> None:
-    canaries = [each for each in audit.findings if each.family == "canary"]
-    if canaries:
-        rows = [
-            [
-                each.attack,
-                each.observer,
-                each.client or "–",
-                rounded_up(each.claimed_epsilon),
-                rounded_down(each.epsilon_lower_bound),
-                rounded_down(each.epsilon_mechanism_bound),
-            ]
-            for each in canaries
-        ]
-        header = ["Game", "Observer", "Client", "Claimed ε", "ε at least", "As stated mechanism"]
-        show_table(header, rows, left=(0, 1, 2), title="Canaries, at 95% confidence")
-    if others := [each for each in audit.findings if each.family != "canary"]:
-        rows = [
-            [
-                each.attack + (f" {each.property.group}" if each.property else ""),
-                each.observer,
-                f"{each.auc:.3f}",
-                percent(each.tpr_at_1pct_fpr),
-                percent(each.membership.rates[0].allowed, up=True) if each.membership else "–",
-            ]
-            for each in others
-        ]
-        show_table(
-            ["Attack", "Observer", "AUC", "TPR at 1% FPR", "Allowed"],
-            rows,
-            left=(0, 1),
-            title="Attacks on real rows",
-        )
-    for note in [each.summary for each in others if each.property][:1] + audit.skipped:
+    for family, findings in audit.by_family():
+        for block in family.in_terminal(findings):
+            if isinstance(block, Table):
+                left = range(block.text_columns)
+                show_table(block.header, block.rows, left=left, title=block.title)
+            elif isinstance(block, Paragraph):
+                say(block.text, "dim")
+    for note in audit.skipped:
         say(note, "dim")
 
 
@@ -93,8 +70,26 @@ def show_verdict(audit: Audit) -> None:
     say(f"{audit.verdict}: {audit.summary}", VERDICT_STYLES[audit.verdict])
     for problem in audit.problems:
         say(f"- {problem}")
-    if audit.verdict != "violation" and "violation" in audit.earlier_verdicts:
+    if audit.earlier_problems:
         say("An earlier audit found a violation, which still stands.", VERDICT_STYLES["violation"])
+
+
+def report_paths(folder: Path) -> dict[str, str | None]:
+    confidential = folder / "private/report.html"
+    return {
+        "report": str(folder / "report.html"),
+        "confidential_report": str(confidential) if confidential.exists() else None,
+    }
+
+
+def show_reports(folder: Path) -> None:
+    paths = report_paths(folder)
+    if paths["confidential_report"] is None:
+        say(f"Report: {paths['report']}")
+        return
+    say(f"Report that may be published: {paths['report']}")
+    say(f"Confidential report, for the data's owner only: {paths['confidential_report']}")
+    say("What is printed above is measured on real rows, and is confidential too.", "dim")
 
 
 def closing_cells(accuracy: float, claimed: float, audit: Audit) -> list[str]:

@@ -10,11 +10,11 @@ from fldp_audit.cli.options import PATH, given, study_file, study_options
 from fldp_audit.common import serial
 from fldp_audit.presentation.rounding import percent
 from fldp_audit.study import Study
+from fldp_audit.study.options import PARTS, TRAINING_PARTS
 
 if TYPE_CHECKING:
     from fldp_audit.api import Run
 
-_TRAINING = "Data", "Federation", "Training", "Privacy"
 _out = click.option(
     "--out", required=True, type=PATH, metavar="DIR", help="The run folder to make."
 )
@@ -43,10 +43,10 @@ def _status(*results: "Run") -> int:
 @study_file
 @_out
 @_resume
-@study_options(*_TRAINING, "Audit")
+@study_options(*PARTS)
 def run(study: Path | None, out: Path, resume: bool, **options: Any) -> Answer:
-    """Train, audit, and write DIR/report.html."""
-    chosen = Study.read(study, **given(options))
+    """Train, audit, and write DIR/report.html and the confidential DIR/private/report.html."""
+    chosen = Study.of(study, given(options))
     from fldp_audit import api
     from fldp_audit.cli import summaries, terminal
 
@@ -63,19 +63,19 @@ def run(study: Path | None, out: Path, resume: bool, **options: Any) -> Answer:
             left=(4,),
         )
         summaries.show_verdict(result.audit)
-        terminal.say(f"Report: {out / 'report.html'}")
+        summaries.show_reports(out)
 
-    return Answer(_values(result) | {"report": str(out / "report.html")}, show, _status(result))
+    return Answer(_values(result) | summaries.report_paths(out), show, _status(result))
 
 
 @command
 @study_file
 @_out
 @_resume
-@study_options(*_TRAINING)
+@study_options(*TRAINING_PARTS)
 def train(study: Path | None, out: Path, resume: bool, **options: Any) -> Answer:
     """Train into a run folder, without auditing."""
-    chosen = Study.read(study, **given(options))
+    chosen = Study.of(study, given(options))
     from fldp_audit import api
     from fldp_audit.cli import summaries, terminal
 
@@ -92,10 +92,10 @@ def train(study: Path | None, out: Path, resume: bool, **options: Any) -> Answer
 
 @command
 @study_file
-@study_options(*_TRAINING, "Audit")
+@study_options(*PARTS)
 def check(study: Path | None, **options: Any) -> Answer:
     """Validate data, model and plan, without training."""
-    chosen = Study.read(study, **given(options))
+    chosen = Study.of(study, given(options))
     from fldp_audit import api
     from fldp_audit.cli import summaries, terminal
 
@@ -113,7 +113,7 @@ def check(study: Path | None, **options: Any) -> Answer:
         )
         terminal.say(
             f"{plan.rounds:,} rounds of {preview.model} at a learning rate of"
-            f" {plan.learning_rate:g}."
+            f" {plan.mechanism.learning_rate:g}."
         )
         summaries.show_guarantees(preview.guarantees)
         terminal.say("Ready to train. No budget was spent.", "bold green")
@@ -131,13 +131,13 @@ def check(study: Path | None, **options: Any) -> Answer:
     show_default=True,
     help="The study file to write.",
 )
-@study_options("Data", "Federation", "Privacy")
+@study_options(*TRAINING_PARTS)
 def init(source: str, out: Path, **options: Any) -> Answer:
     """Write a commented study file, with no private value in it."""
+    from fldp_audit.api.template import write_study_file
     from fldp_audit.cli import terminal
-    from fldp_audit.study_template import write_study_file
 
-    write_study_file(Study.of(given(options) | {"data": source}), out)
+    write_study_file(Study.of(None, given(options) | {"data": source}), out)
     return Answer(
         {"study": str(out)},
         lambda: terminal.say(f"Wrote {out}. Edit it, then: fldp-audit check {out}"),
@@ -152,10 +152,10 @@ def init(source: str, out: Path, **options: Any) -> Answer:
 @click.option(
     "--resume", is_flag=True, expose_value=False, help="A sweep always goes on where it stopped."
 )
-@study_options(*_TRAINING, "Audit", as_lists=True)
+@study_options(*PARTS, as_lists=True)
 def sweep(study: Path | None, out: Path, **options: Any) -> Answer:
     """Make a run for each combination of values, as in --epsilon 1,3,8."""
-    from fldp_audit import sweeping
+    from fldp_audit.api import sweeping
     from fldp_audit.cli import summaries, terminal
 
     fixed = given(options)
@@ -178,14 +178,12 @@ def sweep(study: Path | None, out: Path, **options: Any) -> Answer:
             if each.run.audit
         ]
         terminal.show_table(["Run", *summaries.CLOSING_HEADER], rows, left=(0, 5))
-        terminal.say(
-            "Together these runs spend more than any one. The report has the sum:"
-            f" {out / 'report.html'}"
-        )
+        terminal.say("Together these runs spend more than any one. The report has the sum.")
+        summaries.show_reports(out)
 
     runs = [{"options": each.options} | _values(each.run) for each in points]
     return Answer(
-        {"runs": runs, "report": str(out / "report.html")},
+        {"runs": runs} | summaries.report_paths(out),
         show,
         _status(*(each.run for each in points)),
     )

@@ -20,11 +20,12 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
+def write_atomically(path: Path, content: bytes | str, *, owner_only: bool = False) -> None:
     """After a crash or a full disk, `path` holds the old content or the new."""
     partial = partial_name(path)
     try:
-        with partial.open("xb") as file:
+        partial.touch(0o600 if owner_only else 0o666, exist_ok=False)
+        with partial.open("wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())

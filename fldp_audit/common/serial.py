@@ -2,7 +2,8 @@
 
 import json
 import math
-from dataclasses import fields, is_dataclass
+from dataclasses import field, fields, is_dataclass
+from datetime import date
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,14 +13,21 @@ if TYPE_CHECKING:
 Kind = TypeVar("Kind")
 
 
+def tag(name: str) -> Any:
+    """The field by which a stored value says which of several types it has."""
+    return field(default=name, kw_only=True, repr=False)
+
+
 def plain(value: Any) -> Any:
     """`value` as dictionaries, lists, strings and finite numbers."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None if math.isnan(value) else str(value)
     if is_dataclass(value):
-        return {field.name: plain(getattr(value, field.name)) for field in fields(value)}
+        return {each.name: plain(getattr(value, each.name)) for each in fields(value)}
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, date):
+        return value.isoformat()
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     return value
@@ -45,6 +53,10 @@ def parse(kind: type[Kind], value: Any) -> Kind:
     except ValidationError as failure:
         raise ValueError(_first_problem(failure)) from failure
     return parsed
+
+
+def loads(kind: type[Kind], text: str | bytes) -> Kind:
+    return parse(kind, json.loads(text))
 
 
 def _first_problem(failure: "ValidationError") -> str:

@@ -20,9 +20,8 @@ from fldp_audit.common.errors import Refusal
 from fldp_audit.data.dataset import Dataset, check_size
 from fldp_audit.data.tables.cells import Cells
 from fldp_audit.data.tables.files import of_arrow
-from fldp_audit.data.tables.roles import complete_categories, dataset_of, read_labels
-from fldp_audit.models import BUILT_IN
-from fldp_audit.study import Study
+from fldp_audit.data.tables.roles import complete_categories, dataset_of, read_labels, read_sites
+from fldp_audit.study import DataOptions
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -104,7 +103,13 @@ def _features(x: NDArray[Any]) -> NDArray[Any]:
     return x
 
 
-def dataset_of_arrays(arrays: Mapping[str, Any], study: Study, *, as_is: bool = False) -> Dataset:
+def dataset_of_arrays(
+    arrays: Mapping[str, Any],
+    options: DataOptions,
+    *,
+    built_in_model: bool = True,
+    as_is: bool = False,
+) -> Dataset:
     """A narrow matrix for a built-in model is a table. Anything else reaches the model unscaled."""
     found = _canonical(arrays)
     x, y, is_test = found["x"], found["y"], None
@@ -124,29 +129,25 @@ def dataset_of_arrays(arrays: Mapping[str, Any], study: Study, *, as_is: bool = 
         if name in found
     }
     table = {"label": y} | roles
-    built_in_model = study.model is None or (
-        isinstance(study.model, str) and study.model in BUILT_IN
-    )
     if x.ndim == 2 and x.shape[1] <= _WIDEST_TABLE and built_in_model and not as_is:
         cells = of_arrow(
             pa.table({f"x{place}": x[:, place] for place in range(x.shape[1])} | table)
         )
-        named = {f"{name}_column": name for name in roles}
-        return replace(
-            dataset_of(cells, Study.of(vars(study) | named | {"label": "label"})), is_test=is_test
-        )
+        named: dict[str, Any] = {f"{name}_column": name for name in roles}
+        return replace(dataset_of(cells, replace(options, label="label", **named)), is_test=is_test)
 
-    if given := study.given("client_column", "person_column") + ["drop"] * bool(study.drop):
-        raise Refusal(f"{given[0]} names a column, but this data is not a table.")
+    for name in "client_column", "person_column", "drop":
+        if getattr(options, name):
+            raise Refusal(f"{name} names a column, but this data is not a table.")
     cells = Cells(
         {name: pa.chunked_array([each]) for name, each in table.items()}, np.arange(len(x)) + 1
     )
     if x.ndim == 3 and built_in_model:
         x = x[:, None]
     return Dataset(
-        labels=read_labels(cells, "label", study.classes),
+        labels=read_labels(cells, "label", options.classes),
         array=_features(x),
-        sites=complete_categories(cells, "client", "site") if "client" in roles else None,
+        sites=read_sites(cells, "client" if "client" in roles else None, options.sites),
         people=complete_categories(cells, "person", "person") if "person" in roles else None,
         is_test=is_test,
     )

@@ -14,7 +14,7 @@ from fldp_audit.data.downloads import fetch
 from fldp_audit.data.tables.cells import Cells, as_text, stack
 from fldp_audit.data.tables.files import of_arrow, read_text
 from fldp_audit.data.tables.roles import dataset_of
-from fldp_audit.study import Study
+from fldp_audit.study import DataOptions
 
 _HOSPITALS = {
     "cleveland": "Cleveland",
@@ -28,47 +28,49 @@ def _with(cells: Cells, **columns: pa.ChunkedArray) -> Cells:
     return replace(cells, columns=cells.columns | columns)
 
 
-def _breast_cancer(study: Study) -> Dataset:
+def _breast_cancer(options: DataOptions) -> Dataset:
     from sklearn.datasets import load_breast_cancer  # slow to import
 
     bunch = load_breast_cancer()
     table = dict(zip(bunch.feature_names.tolist(), bunch.data.T, strict=True))
     cells = of_arrow(pa.table(table | {"diagnosis": bunch.target_names[bunch.target]}))
     return dataset_of(
-        cells, replace(study, label=study.label or "diagnosis"), constants.BREAST_CANCER
+        cells, replace(options, label=options.label or "diagnosis"), constants.BREAST_CANCER
     )
 
 
-def _digits(study: Study) -> Dataset:
+def _digits(options: DataOptions) -> Dataset:
     from sklearn.datasets import load_digits
 
     bunch = load_digits()
     return dataset_of_arrays(
-        {"x": np.rint(bunch.images * 255 / 16).astype(np.uint8), "y": bunch.target}, study
+        {"x": np.rint(bunch.images * 255 / 16).astype(np.uint8), "y": bunch.target}, options
     )
 
 
-def _heart(study: Study) -> Dataset:
+def _heart(options: DataOptions) -> Dataset:
     header = [*constants.HEART, "disease"]
     cells = stack([read_text(fetch(f"heart/processed.{file}.data"), header) for file in _HOSPITALS])
     disease = pc.if_else(pc.equal(as_text(cells.columns["disease"]), "0"), "no", "yes")
     cells = replace(_with(cells, disease=disease), files=tuple(_HOSPITALS.values()))
-    return dataset_of(cells, replace(study, label=study.label or "disease"), constants.HEART)
+    return dataset_of(cells, replace(options, label=options.label or "disease"), constants.HEART)
 
 
-def _acute(study: Study) -> Dataset:
+def _acute(options: DataOptions) -> Dataset:
     diagnoses = "inflammation", "nephritis"
     cells = read_text(fetch("acute/diagnosis.data"), [*constants.ACUTE, *diagnoses])
-    study = replace(study, label=study.label or diagnoses[0], drop=(*study.drop, *diagnoses))
-    return dataset_of(cells, study, constants.ACUTE)
+    options = replace(
+        options, label=options.label or diagnoses[0], drop=(*options.drop, *diagnoses)
+    )
+    return dataset_of(cells, options, constants.ACUTE)
 
 
-def _adult(study: Study) -> Dataset:
+def _adult(options: DataOptions) -> Dataset:
     header = [*constants.ADULT, "income"]
     cells = stack([read_text(fetch(f"adult/adult.{part}"), header) for part in ("data", "test")])
     cells = _with(cells, income=pc.utf8_rtrim(cells.columns["income"], "."))
     whole = of_arrow(pa.table(cells.columns))  # its two files are no sites
-    return dataset_of(whole, replace(study, label=study.label or "income"), constants.ADULT)
+    return dataset_of(whole, replace(options, label=options.label or "income"), constants.ADULT)
 
 
 def _mnist_arrays() -> Arrays:
@@ -81,16 +83,16 @@ def _mnist_arrays() -> Arrays:
     return {role: read_idx(fetch(f"mnist/{file}-ubyte.gz")) for role, file in files.items()}
 
 
-def _mnist(study: Study) -> Dataset:
-    return dataset_of_arrays(_mnist_arrays(), study)
+def _mnist(options: DataOptions) -> Dataset:
+    return dataset_of_arrays(_mnist_arrays(), options)
 
 
-def _femnist(study: Study) -> Dataset:
+def _femnist(options: DataOptions) -> Dataset:
     writers = read_idx(fetch("qmnist/qmnist-train-labels-idx2-int.gz"))[:, 2]
-    return dataset_of_arrays(_mnist_arrays() | {"client": writers}, study)
+    return dataset_of_arrays(_mnist_arrays() | {"client": writers}, options)
 
 
-BUILT_IN: dict[str, Callable[[Study], Dataset]] = {
+BUILT_IN: dict[str, Callable[[DataOptions], Dataset]] = {
     "breast-cancer": _breast_cancer,
     "digits": _digits,
     "heart": _heart,

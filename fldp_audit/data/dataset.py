@@ -31,17 +31,25 @@ class Categories:
     codes: NDArray[np.int32]  # -1 is missing
     names: list[str]  # as first written
     keys: list[str]  # as compared: without letter case, stray spaces or a trailing ".0"
+    kind: Literal["category"] = "category"
 
 
 @dataclass(frozen=True)
 class Numbers:
-    values: NDArray[
-        np.float32
-    ]  # NaN is missing; a date counts days from 1970, yes is 1 and no is 0
+    # NaN is missing. A date counts days from 1970, yes is 1 and no is 0.
+    values: NDArray[np.float32]
     kind: Literal["number", "date", "yes/no"] = "number"
 
 
 Column = Categories | Numbers
+
+
+@dataclass(frozen=True)
+class Inference:
+    """A choice that the reader made from the cells, and that every row's reading depends on."""
+
+    evidence: NDArray[np.bool_]  # the rows that bear it out
+    doubt: str  # what to tell the owner if they are too few
 
 
 @dataclass(frozen=True)
@@ -56,11 +64,16 @@ class Dataset:
     people: Categories | None = None
     is_test: NDArray[np.bool_] | None = None
     label_name: str = "label"
+    inferences: tuple[Inference, ...] = ()
     rows_where: Callable[[str, str], NDArray[np.bool_]] | None = None  # by column and value
     describe_row: Callable[[int], str] = lambda row: f"row {row + 1}"
 
     def __len__(self) -> int:
         return len(self.labels.codes)
+
+    @property
+    def record_shape(self) -> tuple[int, ...]:
+        return (len(self.columns),) if self.array is None else self.array.shape[1:]
 
     def fingerprint(self) -> str:
         """Changes when any value that training uses changes. It is as private as the data."""

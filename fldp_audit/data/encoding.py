@@ -8,13 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fldp_audit.common.errors import Refusal
-from fldp_audit.data.column_code import ColumnCode
 from fldp_audit.data.dataset import Categories, Column, Dataset, Numbers, check_size
 from fldp_audit.data.tables.dates import days_of
+from fldp_audit.schema.codes import HASH_BUCKETS, HASHED_SLOTS, REACH, Codes, ColumnCode
 from fldp_audit.study import ColumnFacts
 
-REACH = 2.5  # a range is mapped to ±REACH, so mean ± REACH deviations gives a deviation of 1
-BUCKETS = 4096
 _PIXEL_MEAN, _PIXEL_SPREAD = 0.1307 * 255, 0.3081 * 255  # MNIST's, as constants for all images
 _ROWS_AT_ONCE = 8192
 
@@ -22,13 +20,13 @@ _ROWS_AT_ONCE = 8192
 def buckets_of(column: Categories) -> NDArray[np.int64]:
     """Each row's hash bucket. Buckets stand in for category names, which are never released."""
     digests = (hashlib.blake2b(key.encode(), digest_size=4).digest() for key in [*column.keys, ""])
-    return np.array([int.from_bytes(digest) % BUCKETS for digest in digests])[column.codes]
+    return np.array([int.from_bytes(digest) % HASH_BUCKETS for digest in digests])[column.codes]
 
 
 def _slots(code: ColumnCode, column: Categories) -> NDArray[np.int32]:
     if code.categories:
         return column.codes % code.width
-    table = len(code.buckets) + np.arange(BUCKETS, dtype=np.int32) % code.shared_slots
+    table = len(code.buckets) + np.arange(HASH_BUCKETS, dtype=np.int32) % code.shared_slots
     table[list(code.buckets)] = np.arange(len(code.buckets))
     return np.asarray(table[buckets_of(column)])
 
@@ -57,30 +55,28 @@ def _bound(name: str, value: object) -> float:
         ) from problem
 
 
-def public_code(name: str, column: Column, facts: ColumnFacts) -> ColumnCode | None:
-    """The column's code, if it needs nothing from the private rows."""
-    if isinstance(column, Categories):
-        return (
-            ColumnCode(name, "category", categories=facts.categories) if facts.categories else None
-        )
+def _declared_code(name: str, column: Column, facts: ColumnFacts) -> ColumnCode:
+    if facts.categories:
+        return ColumnCode(name, "category", categories=facts.categories)
     if column.kind == "yes/no":
         return ColumnCode(name, column.kind)
     if facts.range is None:
-        return None
+        return ColumnCode(name, column.kind, shared_slots=HASHED_SLOTS)
     low, high = (_bound(name, value) for value in facts.range)
     if not (low < high and math.isfinite(high - low)):
         raise Refusal(f"The range of {name!r} must go from a smaller to a larger finite value.")
     return ColumnCode(name, column.kind, range=(low, high), flags_missing=facts.missing)
 
 
-def public_codes(dataset: Dataset) -> dict[str, ColumnCode | None]:
-    facts = {name: dataset.facts.get(name, ColumnFacts()) for name in dataset.columns}
-    return {
-        name: public_code(name, column, facts[name]) for name, column in dataset.columns.items()
-    }
+def declared_codes(dataset: Dataset) -> Codes:
+    """Codes that look at no row. What is not declared is compressed or hashed."""
+    return tuple(
+        _declared_code(name, column, dataset.facts.get(name, ColumnFacts()))
+        for name, column in dataset.columns.items()
+    )
 
 
-def encode(dataset: Dataset, codes: tuple[ColumnCode, ...]) -> NDArray[np.float32]:
+def encode(dataset: Dataset, codes: Codes) -> NDArray[np.float32]:
     """Every row's features. Guarantee: a row's features depend on that row and `codes` alone."""
     if dataset.array is not None:
         features = np.array(dataset.array, np.float32, order="C")

@@ -14,7 +14,7 @@ from fldp_audit.data.dataset import MAX_FILE_BYTES, Dataset
 from fldp_audit.data.tables.cells import Cells, stack
 from fldp_audit.data.tables.files import TABLE_SUFFIXES, of_frame, read_table
 from fldp_audit.data.tables.roles import dataset_of
-from fldp_audit.study import Study
+from fldp_audit.study import DataOptions
 
 
 def _files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
@@ -32,7 +32,7 @@ def _check_bytes(paths: list[Path]) -> list[Path]:
     return paths
 
 
-def _read_folder(folder: Path, study: Study) -> Cells | arrays.Arrays:
+def _read_folder(folder: Path, options: DataOptions) -> Cells | arrays.Arrays:
     if any(folder.glob("train/*.json")):
         return arrays.read_leaf(folder)
     if images := arrays.idx_images(folder):
@@ -45,14 +45,14 @@ def _read_folder(folder: Path, study: Study) -> Cells | arrays.Arrays:
     ] or tables  # such as a README
     if not tables:
         raise Refusal(f"The folder {folder} holds no tables, NumPy arrays, IDX files or LEAF data.")
-    return stack([read_table(path, study.sheet) for path in _check_bytes(tables)])
+    return stack([read_table(path, options.sheet) for path in _check_bytes(tables)])
 
 
-def _read_file(path: Path, study: Study) -> Cells | arrays.Arrays:
+def _read_file(path: Path, options: DataOptions) -> Cells | arrays.Arrays:
     _check_bytes([path])
     suffix = path.suffix.lower()
     if suffix in TABLE_SUFFIXES:
-        return read_table(path, study.sheet)
+        return read_table(path, options.sheet)
     if suffix == ".npz":
         return arrays.read_numpy([path])
     if suffix == ".npy":
@@ -76,13 +76,13 @@ def _matrix_cells(matrix: np.ndarray) -> Cells:
     return of_frame({str(place): column for place, column in enumerate(matrix.T)})
 
 
-def read(study: Study) -> Cells | arrays.Arrays:
+def read(options: DataOptions) -> Cells | arrays.Arrays:
     """The user's own data, before any column has a role."""
-    data = study.data
+    data = options.data
     if isinstance(data, str | Path):
         path = Path(data).expanduser()
         if path.exists():
-            return _read_folder(path, study) if path.is_dir() else _read_file(path, study)
+            return _read_folder(path, options) if path.is_dir() else _read_file(path, options)
         if path.suffix or len(path.parts) > 1:
             raise Refusal(f"There is no file or folder {path}.")
         raise unknown("data set", str(data), BUILT_IN)
@@ -96,7 +96,7 @@ def read(study: Study) -> Cells | arrays.Arrays:
             cells = of_frame(features)
             if len(cells) != len(labels):
                 raise Refusal(f"There are {len(cells)} rows of features and {len(labels)} labels.")
-            cells.columns[study.label or "label"] = of_frame(
+            cells.columns[options.label or "label"] = of_frame(
                 {"y": labels, "row": np.arange(len(cells))}
             ).columns["y"]
             return cells
@@ -110,17 +110,17 @@ def read(study: Study) -> Cells | arrays.Arrays:
     raise Refusal(f"Data of type {type(data).__name__} is not supported.")
 
 
-def is_built_in(study: Study) -> bool:
-    return isinstance(study.data, str) and study.data in BUILT_IN
-
-
-def load(study: Study) -> Dataset:
-    if is_built_in(study):
-        return BUILT_IN[study.data](study)
-    content = read(study)
+def load(options: DataOptions, *, built_in_model: bool = True) -> Dataset:
+    """Arrays reach a user's own model as they are, and are shaped and scaled for a built-in one."""
+    if options.is_built_in:
+        return BUILT_IN[options.data](options)
+    content = read(options)
     if not isinstance(content, Cells):
-        return arrays.dataset_of_arrays(content, study, as_is=isinstance(study.data, TorchDataset))
-    dataset = dataset_of(content, study)
+        as_is = isinstance(options.data, TorchDataset)
+        return arrays.dataset_of_arrays(
+            content, options, built_in_model=built_in_model, as_is=as_is
+        )
+    dataset = dataset_of(content, options)
     del content
     pa.default_memory_pool().release_unused()  # the text of a large table is most of its memory
     return dataset

@@ -1,27 +1,35 @@
 """Which rows each client trains on, and which are held out.
 
-This sets up the simulation: it decides what each site holds, and the guarantee is about those
-holdings. It follows from the seed, and all of a person's rows land on the same side.
+Guarantee: a unit's side and client follow from the seed and the places alone, and never from any
+value or, for people and whole clients, from any unit's number of rows. The Dirichlet partition is
+the exception, and so is refused for private data. All of a person's rows land on the same side.
 """
 
 import hashlib
+import logging
 from dataclasses import dataclass
 
 import numpy as np
 
-from fldp_audit.common.arrays import Indices
+from fldp_audit.common.arrays import Indices, Mask
 from fldp_audit.common.errors import Refusal
 from fldp_audit.data.dataset import Dataset
-from fldp_audit.study import MAX_CLIENTS, Study
+from fldp_audit.presentation.plain_text import counted
+from fldp_audit.study import SplitOptions
+from fldp_audit.study.options import MAX_CLIENTS
+
+logger = logging.getLogger(__name__)
 
 _DEFAULT_CLIENTS = 10
 _MOST_DEFAULT_SITES = 100  # more than this, such as writers, are grouped unless they are the unit
 _FEWEST_ROWS_BY_DEFAULT = 100
+_ROWS_FOR_EACH_RESERVED = 20
+_CLIENT_STREAM, _CAP_STREAM = 3, 4  # of the public generator
 
 
 @dataclass(frozen=True)
 class Split:
-    names: list[str]
+    names: list[str] | None  # the sites' own, where each client is one site
     client_of: Indices  # for every row; also the client that a held-out row would have been at
     members: list[Indices]  # each client's training rows
     outsiders: Indices  # left out of training by the same lottery that picked the members
@@ -62,15 +70,19 @@ def _dirichlet(labels: Indices, clients: int, alpha: float, random: np.random.Ge
 
 
 def _natural(
-    dataset: Dataset, pool: Indices, study: Study, random: np.random.Generator
-) -> tuple[list[str], Indices]:
+    dataset: Dataset,
+    pool: Indices,
+    clients: int | None,
+    keep_apart: bool,
+    random: np.random.Generator,
+) -> tuple[list[str] | None, Indices]:
     if dataset.sites is None:
         raise Refusal(
             "This data has no sites. Name a column with --client-column, or use --partition iid."
         )
     present, site_of = np.unique(dataset.sites.codes[pool], return_inverse=True)
-    many = len(present) > _MOST_DEFAULT_SITES and study.unit != "client" and not study.client_column
-    clients = study.clients or (_DEFAULT_CLIENTS if many else len(present))
+    many = len(present) > _MOST_DEFAULT_SITES and not keep_apart
+    clients = clients or (_DEFAULT_CLIENTS if many else len(present))
     if clients > len(present):
         raise Refusal(f"The data has {len(present)} sites, which cannot make {clients} clients.")
     if clients > MAX_CLIENTS:
@@ -80,65 +92,151 @@ def _natural(
         )
     if clients == len(present):
         return [dataset.sites.names[site] for site in present], site_of
-    return _numbered(clients), (random.permutation(len(present)) % clients)[site_of]
+    return None, (random.permutation(len(present)) % clients)[site_of]
 
 
-def _numbered(clients: int) -> list[str]:
-    return [f"client {number + 1}" for number in range(clients)]
+def _within_cap(holder_of: Indices, client_of: Indices, cap: int, seed: int) -> Mask:
+    """The rows at up to `cap` of each holder's clients, picked by a lottery of the holder's own."""
+    clients, holders = client_of.max() + 1, holder_of.max() + 1
+    turn = np.random.default_rng([seed, _CAP_STREAM]).integers(clients, size=holders)
+    keys = holder_of * clients + (client_of + turn[holder_of]) % clients
+    places, place_of = np.unique(keys, return_inverse=True)
+    owners = places // clients
+    rank = np.arange(len(places)) - np.searchsorted(owners, owners)
+    return np.asarray(rank[place_of] < cap)
 
 
-def split(dataset: Dataset, study: Study) -> Split:
-    random = np.random.default_rng(study.seed)
-    is_test = np.zeros(len(dataset), bool) if dataset.is_test is None else dataset.is_test
-    pool = np.flatnonzero(~is_test)
+@dataclass(frozen=True)
+class _Lottery:
+    """It picks who is trained on. Holders are people, or else rows, numbered from 0."""
+
+    options: SplitOptions
+    has_test_set: bool
+    holder_of: Indices
+    client_of: Indices
+
+    def _training_count(self, holders: int, parts: int = 1) -> int:
+        """Of that many holders, where `parts` lotteries share the limits."""
+        if self.has_test_set:
+            held_out = min(self.options.reserve // parts, holders // _ROWS_FOR_EACH_RESERVED)
+        else:
+            held_out = max(round(holders * self.options.test_share), 1)
+        limit = self.options.max_records
+        return min(holders - held_out, limit // parts if limit else holders)
+
+    def across_clients(self, homes: Indices, places: Indices, random: np.random.Generator) -> Mask:
+        """Random within each client and even across them. `places` has one row to stand for each."""
+        clients, count = self.client_of.max() + 1, self._training_count(len(homes))
+        if count < clients:
+            raise Refusal(
+                f"{count:,} rows or people to train on are too few for {clients:,} clients and a"
+                " test set."
+            )
+        order, trains = random.permutation(len(homes)), np.zeros(len(homes), bool)
+        trains[_spread(order[np.argsort(homes[order], kind="stable")], count)] = True
+        holder_of, client_of = self.holder_of[places], self.client_of[places]
+        for client in np.setdiff1d(np.arange(clients), client_of[trains[holder_of]]):
+            trains[random.choice(holder_of[client_of == client])] = True
+        return np.asarray(trains[self.holder_of])
+
+    def within_clients(self) -> Mask:
+        """Each client draws alone, so that its size changes no other client's split."""
+        member = np.zeros(len(self.holder_of), bool)
+        by_client = grouped(np.arange(len(member)), self.client_of, self.client_of.max() + 1)
+        for client, rows in enumerate(by_client):
+            holders, holder_of = np.unique(self.holder_of[rows], return_inverse=True)
+            random = np.random.default_rng([self.options.seed, _CLIENT_STREAM, client])
+            count = max(self._training_count(len(holders), len(by_client)), 1)
+            member[rows] = (random.permutation(len(holders)) < count)[holder_of]
+        return member
+
+
+def grouped(values: Indices, group_of: Indices, groups: int) -> list[Indices]:
+    """The values of each group, in their order."""
+    ends = np.cumsum(np.bincount(group_of, minlength=groups))
+    return np.split(values[np.argsort(group_of, kind="stable")], ends[:-1])
+
+
+def _deal(
+    dataset: Dataset,
+    pool: Indices,
+    options: SplitOptions,
+    whole_sites: bool,
+    keep_apart: bool,
+    random: np.random.Generator,
+) -> tuple[list[str] | None, Indices, Indices, Indices]:
+    """The sites' names, each row's client and holder, and each holder's first row."""
     if dataset.people is None:
         first_row = holder_of = np.arange(len(pool))
     else:
         _, first_row, holder_of = np.unique(
             dataset.people.codes[pool], return_index=True, return_inverse=True
         )
-    holders = len(first_row)
-
-    partition = study.partition or ("iid" if dataset.sites is None else "natural")
+    partition = options.partition or ("iid" if dataset.sites is None else "natural")
     if partition == "natural":
-        names, client_of = _natural(dataset, pool, study, random)
+        names, client_of = _natural(dataset, pool, options.clients, keep_apart, random)
+        return names, client_of, holder_of, first_row
+    holders = len(first_row)
+    fitting = min(holders, options.max_records or holders) // _FEWEST_ROWS_BY_DEFAULT
+    # Where the unit is the client, the number of rows is private.
+    default = _DEFAULT_CLIENTS if whole_sites else min(max(fitting, 2), _DEFAULT_CLIENTS)
+    if (clients := options.clients or default) > holders:
+        raise Refusal(f"{holders:,} rows or people cannot be dealt to {clients:,} clients.")
+    if partition == "iid":
+        homes = random.permutation(holders) % clients
     else:
-        trained = min(holders, study.max_records or holders)
-        # Where the unit is the client, the number of rows is private.
-        fitting = _DEFAULT_CLIENTS if study.unit == "client" else trained // _FEWEST_ROWS_BY_DEFAULT
-        names = _numbered(study.clients or min(max(fitting, 2), _DEFAULT_CLIENTS))
-        if len(names) > holders:
-            raise Refusal(f"{holders:,} rows or people cannot be dealt to {len(names):,} clients.")
-        if partition == "iid":
-            client_of = (random.permutation(holders) % len(names))[holder_of]
-        else:
-            labels = dataset.labels.codes[pool][first_row].astype(np.int64)
-            client_of = _dirichlet(labels, len(names), study.dirichlet_alpha, random)[holder_of]
+        labels = dataset.labels.codes[pool][first_row].astype(np.int64)
+        homes = _dirichlet(labels, clients, options.dirichlet_alpha, random)
+    return None, homes[holder_of], holder_of, first_row
 
-    # Random within each client and even across them. Each client keeps at least one.
-    order = random.permutation(holders)
-    order = order[np.argsort(client_of[first_row][order], kind="stable")]
-    trains = np.zeros(holders, bool)
-    held_out = (
-        min(study.reserve, holders // 20)
-        if is_test.any()
-        else max(round(holders * study.test_share), 1)
+
+def split(
+    dataset: Dataset,
+    options: SplitOptions,
+    *,
+    whole_sites: bool = False,
+    named_sites: bool = False,
+    by_rows: bool = False,
+) -> Split:
+    """`whole_sites` says that the client is the unit, and `named_sites` that the user named a column.
+
+    `by_rows` repeats the split of a format 1 run, whose lottery depended on the rows' order and number.
+    """
+    random = np.random.default_rng(options.seed)
+    is_test = np.zeros(len(dataset), bool) if dataset.is_test is None else dataset.is_test
+    pool, test = np.flatnonzero(~is_test), np.flatnonzero(is_test)
+    names, client_of, holder_of, first_row = _deal(
+        dataset, pool, options, whole_sites, whole_sites or named_sites, random
     )
-    count = min(holders - held_out, study.max_records or holders)
-    trains[_spread(order, count)] = True
-    for client in np.setdiff1d(np.arange(len(names)), client_of[trains[holder_of]]):
-        trains[random.choice(holder_of[client_of == client])] = True
+    clients, everyone = int(client_of.max()) + 1, np.empty(len(dataset), np.int64)
+    everyone[pool], everyone[test] = client_of, np.arange(len(test)) % clients
 
-    member = trains[holder_of]
+    if options.sites_per_person:
+        kept = _within_cap(holder_of, client_of, options.sites_per_person, options.seed)
+        pool, client_of, holder_of = pool[kept], client_of[kept], holder_of[kept]
+        if len(np.unique(client_of)) < clients:
+            raise Refusal("--sites-per-person leaves a site without anyone. Choose a larger one.")
+        if not kept.all():
+            logger.warning(
+                "Left out %s of people at more than %s, as --sites-per-person asks.",
+                counted(int((~kept).sum()), "row"),
+                counted(options.sites_per_person, "site"),
+            )
+
+    lottery = _Lottery(options, bool(len(test)), holder_of, client_of)
+    if whole_sites and not by_rows:
+        member = lottery.within_clients()
+    elif by_rows or dataset.people is None:
+        member = lottery.across_clients(client_of[first_row], np.arange(len(pool)), random)
+    else:
+        places = np.unique(holder_of * clients + client_of, return_index=True)[1]
+        first_place = places[np.unique(holder_of[places], return_index=True)[1]]
+        member = lottery.across_clients(client_of[first_place], places, random)
+
     outsiders = random.permutation(pool[~member])
-    test = random.permutation(np.flatnonzero(is_test)) if is_test.any() else outsiders
-    if not len(test) or count < len(names):
-        raise Refusal(
-            f"{count:,} rows or people to train on are too few for {len(names):,} clients and a"
-            " test set."
-        )
-    everyone = np.zeros(len(dataset), np.int64)
-    everyone[pool] = client_of
-    by_client = pool[member][np.argsort(client_of[member], kind="stable")]
-    members = np.split(by_client, np.cumsum(np.bincount(client_of[member]))[:-1])
-    return Split(names, everyone, members, outsiders, test)
+    test = random.permutation(test) if len(test) else outsiders
+    if not len(test):
+        raise Refusal(f"The rows are too few for {clients:,} clients and a test set.")
+    return Split(
+        names, everyone, grouped(pool[member], client_of[member], clients), outsiders, test
+    )

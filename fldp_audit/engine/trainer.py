@@ -1,10 +1,11 @@
 """The DP-SGD step, for a cohort of models."""
 
+import logging
 import math
 import secrets
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from typing import Self
@@ -21,7 +22,10 @@ from fldp_audit.engine.layout import Layout
 from fldp_audit.engine.randomness import SecureRandom
 from fldp_audit.engine.sampling import Batch, Records, gathered_batches, masked_batches
 from fldp_audit.engine.threads import on_all_cores, torch_seeded
-from fldp_audit.engine.vetting import Engine, choose_backend
+from fldp_audit.engine.vetting import Engine, choose_backend, clipped_sum
+from fldp_audit.engine.whole_model import RecordByRecord
+
+logger = logging.getLogger(__name__)
 
 _MASKED_ROWS = 4  # people with more rows than this would make a masked batch mostly padding
 _SMALL_WORK = 1 << 22  # multiplications
@@ -81,8 +85,9 @@ class Trainer:
         self.model, self.input_shape, self.outputs = model, input_shape, outputs
         self.layout = Layout(model)
         keep_freed_memory()
-        self._output_gradient = output_gradient
+        self.output_gradient = output_gradient
         self._idle: list[Backend] = []
+        self._has_warned = False
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_idle": []}  # backends hold hooks and buffers of this process
@@ -90,18 +95,35 @@ class Trainer:
     def with_loss(self, output_gradient: OutputGradient) -> Self:
         """The same model on the same backend, under another loss."""
         other = copy(self)
-        other._output_gradient = output_gradient
+        other.output_gradient, other._idle = output_gradient, []
         return other
 
-    @contextmanager
-    def _borrow(self, *, training: bool) -> Iterator[Backend]:
+    def _take_backend(self, *, training: bool) -> Backend:
+        """It goes back into `_idle` after use, unless a failure has left it in an unknown state."""
         try:
             backend = self._idle.pop()
         except IndexError:
-            backend = self.backend(self.model, self._output_gradient)
+            backend = self.backend(self.model, self.output_gradient)
         backend.model.train(training)
-        yield backend
-        self._idle.append(backend)
+        return backend
+
+    def _note_failure(self, failure: Exception) -> None:
+        """Stopping would reveal the record, so only the data's owner is told."""
+        if self.backend.stacks or isinstance(failure, MemoryError):
+            raise failure  # no code of the user's ran, or no one record is the cause
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning("The model fails on some records, which count for nothing: %r", failure)
+
+    def _add_one_by_one(
+        self, total: Tensor, weights: Tensor, batch: Batch, clip_norm: float | None
+    ) -> None:
+        """Guarantee: a record on which the model fails adds nothing, and changes no other's part."""
+        backend = RecordByRecord(self.model, self.output_gradient)
+        backend.model.train()
+        for record in zip(*(tensor.split(1, dim=1) for tensor in batch), strict=True):
+            with suppress(Exception):
+                total += clipped_sum(backend, weights, Batch(*record), clip_norm)
 
     def _batches(self, records: Records, cohort: Cohort, random: SecureRandom) -> Iterator[Batch]:
         steps = int(cohort.steps.max())
@@ -121,12 +143,19 @@ class Trainer:
         step_sizes = column(-recipe.learning_rate / cohort.batch_sizes)
         deviations = column(cohort.noise_multipliers * (recipe.clip_norm or 0))
         noise = _noise(random, torch.empty_like(weights), deviations, int(cohort.steps.max()))
-        with self._borrow(training=True) as backend, torch.inference_mode(backend.stacks):
+        backend = self._take_backend(training=True)
+        with torch.inference_mode(backend.stacks):
             for step, (total, batch) in enumerate(
                 zip(noise, self._batches(records, cohort, random), strict=True)
             ):
-                if batch.labels.numel():  # an empty batch is still a step, with noise
-                    backend.add_gradients(total, weights, batch, recipe.clip_norm)
+                try:
+                    if batch.labels.numel():  # an empty batch is still a step, with noise
+                        backend.add_gradients(total, weights, batch, recipe.clip_norm)
+                except Exception as failure:
+                    self._note_failure(failure)
+                    backend = self._take_backend(training=True)
+                    next(_noise(random, total, deviations, 1))  # over whatever was half added
+                    self._add_one_by_one(total, weights, batch, recipe.clip_norm)
                 if step >= fewest_steps:
                     step_sizes[torch.from_numpy(cohort.steps <= step)] = 0
                 direction = (
@@ -135,6 +164,7 @@ class Trainer:
                     else torch.add(total, velocity, alpha=recipe.momentum, out=velocity)
                 )
                 weights.addcmul_(direction, step_sizes)
+        self._idle.append(backend)
         return weights
 
     def train(
@@ -164,13 +194,34 @@ class Trainer:
         with torch_seeded(secrets.randbits(63)):
             yield from on_all_cores(work, stacks)
 
+    def updates(
+        self, start: Tensor, records: Records, cohort: Cohort, recipe: Recipe
+    ) -> Iterator[tuple[Indices, Tensor]]:
+        """As `train`, but each model's weights less those that it started from."""
+        for models, weights in self.train(start, records, cohort, recipe):
+            yield models, weights.sub_(start if start.ndim == 1 else select(start, models))
+
+    def _outputs(self, weights: Tensor, features: Tensor) -> Tensor:
+        """They are NaN for a record on which the model fails."""
+        backend = self._take_backend(training=False)
+        try:
+            outputs = backend.outputs(weights, features)
+        except Exception as failure:
+            self._note_failure(failure)
+            if len(features) == 1:
+                return weights.new_full((len(weights), 1, self.outputs), math.nan)
+            return torch.cat([self._outputs(weights, half) for half in features.chunk(2)], dim=1)
+        self._idle.append(backend)
+        return outputs
+
     def predict(self, weights: Tensor, features: Tensor) -> Tensor:
         """The outputs (models, records, outputs) of each row of `weights` on the same records."""
+        if not len(features):
+            return weights.new_empty((len(weights), 0, self.outputs))
 
         @torch.no_grad()
         def work(chunks: tuple[Tensor, ...]) -> Tensor:
-            with self._borrow(training=False) as backend:
-                return torch.cat([backend.outputs(weights, chunk) for chunk in chunks], dim=1)
+            return torch.cat([self._outputs(weights, chunk) for chunk in chunks], dim=1)
 
         chunks = features.split(max(_ROWS_EVALUATED_AT_ONCE // math.prod(self.input_shape), 1))
         share = math.ceil(len(chunks) / torch.get_num_threads())

@@ -45,6 +45,11 @@ _READS_VALUES = {
 }
 
 
+def probe_features(records: int, input_shape: tuple[int, ...]) -> Tensor:
+    """Made-up records from 0 to 2, which are valid even as token numbers."""
+    return 2 * torch.rand(records, *input_shape)
+
+
 def _refuse_by_name(model: nn.Module) -> None:
     for name, value in model.state_dict(keep_vars=True).items():
         if not isinstance(value, Tensor):
@@ -216,7 +221,7 @@ def choose_backend(
     with torch_seeded(0):
         batches = [
             Batch(
-                2 * torch.rand(1, n, *input_shape),
+                probe_features(n, input_shape)[None],
                 torch.arange(n)[None] % outputs,
                 torch.ones(1, n),
             )
@@ -227,7 +232,7 @@ def choose_backend(
         weights = layout.weights_of(model)[None] + 0.02 * torch.randn(1, layout.size)
         layout.load(model, weights[0])
         many = min(max(_LARGE_PROBE_VALUES // math.prod(input_shape), 8), _LARGE_PROBE)
-        _refuse_by_behaviour(model, 2 * torch.rand(many, *input_shape), outputs)
+        _refuse_by_behaviour(model, probe_features(many, input_shape), outputs)
         _refuse_state(before, original)  # a copy's hooks may still write to the original
 
         reference, problem = RecordByRecord(model, output_gradient), "its gradients are not exact"

@@ -1,1 +1,1 @@
-"""FedAvg: the plan, the rounds that follow it, and the ledger that pays for them."""
+"""The server's side of FedAvg, and the messages that it exchanges with sites. No row is in reach."""

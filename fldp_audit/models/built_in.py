@@ -11,6 +11,7 @@ from fldp_audit.common.errors import Refusal
 Factory = Callable[[tuple[int, ...], int], nn.Module]
 
 _SMALLEST_IMAGE = 6
+_LARGE_IMAGE = 20
 
 
 def logreg(input_shape: tuple[int, ...], n_classes: int) -> nn.Module:
@@ -63,7 +64,7 @@ def cnn(input_shape: tuple[int, ...], n_classes: int) -> nn.Module:
 def small_cnn(input_shape: tuple[int, ...], n_classes: int) -> nn.Module:
     """26,010 parameters on MNIST. Bounded activations suit clipping (Papernot et al. 2021)."""
     channels = _channels(input_shape)
-    if min(input_shape[1:]) >= 20:
+    if min(input_shape[1:]) >= _LARGE_IMAGE:
         first, second = (
             nn.Conv2d(channels, 16, 8, stride=2, padding=2),
             nn.Conv2d(16, 32, 4, stride=2),
@@ -81,6 +82,11 @@ def small_cnn(input_shape: tuple[int, ...], n_classes: int) -> nn.Module:
     ]
     dense = nn.Linear(_width_after(layers, input_shape), 32)
     return nn.Sequential(*layers, dense, nn.Tanh(), nn.Linear(32, n_classes)).train()
+
+
+def default_model(record_shape: tuple[int, ...]) -> str:
+    is_image = len(record_shape) == 3 and min(record_shape[1:]) >= _LARGE_IMAGE
+    return "small-cnn" if is_image else "logreg"
 
 
 BUILT_IN: dict[str, Factory] = {"logreg": logreg, "mlp": mlp, "cnn": cnn, "small-cnn": small_cnn}

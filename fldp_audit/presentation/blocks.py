@@ -36,6 +36,7 @@ class Table:
     header: list[str]
     rows: list[list[str]]
     text_columns: int = 1  # the rest hold numbers
+    title: str | None = None  # for the terminal, which has no headings
 
 
 @dataclass(frozen=True)

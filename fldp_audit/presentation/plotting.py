@@ -1,10 +1,11 @@
 """The look of every figure: legible in grey print and to the colour-blind."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec
 
 import matplotlib as mpl
 from matplotlib.axes import Axes
@@ -13,6 +14,9 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from fldp_audit.common.atomic import write_atomically
 from fldp_audit.common.errors import Refusal
+from fldp_audit.presentation import blocks
+
+Arguments = ParamSpec("Arguments")
 
 # Okabe and Ito's colours, each with a line and a marker of its own.
 COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
@@ -62,6 +66,30 @@ def image_of(figure: Figure, kind: str = "png") -> bytes:
     image = io.BytesIO()
     figure.savefig(image, format=kind, dpi=170)
     return image.getvalue()
+
+
+def report_figure(draw: Callable[[Axes], object], caption: str) -> blocks.Figure:
+    # Fixed margins: fitting them costs a second drawing of each figure.
+    with new_figure(4.2, 3.0, fit=False) as figure:
+        figure.subplots_adjust(0.19, 0.15, 0.97, 0.96)
+        draw(figure.subplots())
+        return blocks.Figure(image_of(figure), caption)
+
+
+def drawn_once(draw: Callable[Arguments, blocks.Figure]) -> Callable[Arguments, blocks.Figure]:
+    """Keeps the latest figure, since a report's second edition shows it again. Arguments are plain data."""
+    latest: list[tuple[object, blocks.Figure]] = []
+
+    @wraps(draw)
+    def figure(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> blocks.Figure:
+        for asked, drawn in latest:
+            if asked == (arguments, keywords):
+                return drawn
+        drawn = draw(*arguments, **keywords)
+        latest[:] = [((arguments, keywords), drawn)]
+        return drawn
+
+    return figure
 
 
 def check_plot_path(path: Path) -> None:

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from fldp_audit.accountants import BUDGETS, Row, Setting, accountant_names, spend_by_round
 from fldp_audit.accountants.comparison import stated_by_round
 from fldp_audit.presentation import plotting
+from fldp_audit.presentation.blocks import Figure
 from fldp_audit.presentation.rounding import rounded_up
 from fldp_audit.reporting.analysis import EpsilonCurve
 
@@ -37,6 +38,21 @@ def draw_epsilon(axes: Axes, curves: Sequence[EpsilonCurve]) -> None:
     if any(0 < value < math.inf for curve in curves for value in curve.epsilon):
         plotting.log_scale(axes, "y")
     axes.set_xlabel("Round")
+
+
+@plotting.drawn_once
+def epsilon_by_round(curves: Sequence[EpsilonCurve]) -> Figure:
+    def draw(axes: Axes) -> None:
+        draw_epsilon(axes, curves)
+        axes.set_ylabel("ε stated")
+        axes.legend(ncols=3, loc="lower right", columnspacing=0.8)
+        axes.set_ylim(bottom=axes.get_ylim()[0] / 2.5)
+
+    return plotting.report_figure(
+        draw,
+        "The worst-off client's ε after each round that it took part in. Every curve is a valid"
+        " bound on the same training; lower is tighter.",
+    )
 
 
 def plot_comparison(setting: Setting, rows: Sequence[Row], path: Path) -> None:

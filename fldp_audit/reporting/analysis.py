@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
@@ -12,20 +12,20 @@ from fldp_audit.accountants import (
     BUDGETS,
     Bound,
     Budget,
-    SampledGaussian,
+    Event,
     get_accountant,
     spend,
     spend_by_round,
 )
-from fldp_audit.auditing.findings import Roc
+from fldp_audit.accountants.worst_case import worst_case_epsilon
 from fldp_audit.common.errors import Refusal
-from fldp_audit.federation.ledger import Ledger, Spending
-from fldp_audit.study import OBSERVERS, Observer, Unit
+from fldp_audit.findings import Roc
+from fldp_audit.privacy.ledger import Ledger, Spending
+from fldp_audit.study import OBSERVERS, Observer, UnitName
 
 _CURVE_ACCOUNTANTS = "prv", "rdp", "advanced", "basic"
 _POINTS_ON_A_CURVE = 10
 _FALSE_POSITIVE_RATES = np.geomspace(1e-6, 1, 49)
-_MOST_COMBINATIONS = 200
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,10 @@ class EpsilonCurve:
 
 @dataclass(frozen=True)
 class Analysis:
-    """Of the worst-off client, against observers who are not trusted. The ROC curve covers all clients."""
+    """Against observers who are not trusted. μ, the advantage and the ROC curve cover every unit.
+
+    The rest is of the client with the largest ε, which need not have the largest of those.
+    """
 
     worst_client: str
     epsilon: float
@@ -57,13 +60,12 @@ class Combined:
     """What an observer of all these runs may learn about a unit that is in every one."""
 
     runs: list[int]  # from 0
-    same_split: bool
-    unit: Unit | None  # None where the runs protect different units
+    unit: UnitName | None  # None where the runs protect different units, and no ε holds
     delta: float
     epsilon: dict[Observer, float]
 
 
-def second_opinion(events: Sequence[SampledGaussian], delta: float, *, quick: bool) -> Bound:
+def second_opinion(events: Sequence[Event], delta: float, *, quick: bool) -> Bound:
     """From code that shares no composition with `prv`: Microsoft's if it can answer, else Rényi's."""
     from fldp_audit.accountants.microsoft import MicrosoftAccountant  # slow to import
 
@@ -75,18 +77,15 @@ def second_opinion(events: Sequence[SampledGaussian], delta: float, *, quick: bo
 
 
 def _by_round(spent: Spending, delta: float) -> list[EpsilonCurve]:
-    rounds = sorted(
-        set(np.geomspace(1, max(spent.rounds, 1), _POINTS_ON_A_CURVE).round().astype(int).tolist())
-    )
+    if not (done := spent.training.count):
+        return []
+    rounds = sorted(set(np.geomspace(1, done, _POINTS_ON_A_CURVE).round().astype(int).tolist()))
     curves = []
-    for name, budget in product(_CURVE_ACCOUNTANTS if spent.rounds else (), BUDGETS):
+    for name, budget in product(_CURVE_ACCOUNTANTS, BUDGETS):
         if budget == "whole-run":
-            values = [
-                spend([replace(spent, rounds=count).events], delta, name).epsilon
-                for count in rounds
-            ]
+            values = [spend([spent.with_rounds(n).events], delta, name).epsilon for n in rounds]
         else:
-            every = spend_by_round(spent.by_round(), delta, name, budget)[-spent.rounds :]
+            every = spend_by_round(spent.by_round(), delta, name, budget)[-done:]
             values = [every[count - 1] for count in rounds]
         curves.append(EpsilonCurve(name, budget, rounds, values))
     return curves
@@ -94,63 +93,34 @@ def _by_round(spent: Spending, delta: float) -> list[EpsilonCurve]:
 
 def analyse(ledger: Ledger) -> Analysis | None:
     """None for a run that is not private."""
-    worst = ledger.accounts[ledger.by_exposure()[0]]
-    stated = ledger.guarantee(worst, "public").epsilon
+    worst, stated = ledger.worst_account, ledger.worst_guarantee().epsilon
     if math.isinf(stated):
         return None
     curves = ledger.curves()
-    fit = worst.spent.curve().gaussian_fit()
-    allowed = np.max(
-        [curve.tpr(np.append(_FALSE_POSITIVE_RATES, 0.01)) for curve in curves], axis=0
-    )
+    fit = max((e.curve().gaussian_fit() for e in ledger.covering_spendings), key=lambda e: e.mu)
+    allowed = np.max([each.tpr(np.append(_FALSE_POSITIVE_RATES, 0.01)) for each in curves], axis=0)
     return Analysis(
         worst_client=worst.client,
         epsilon=stated,
-        tight=spend([worst.spent.events], ledger.delta),
-        independent=second_opinion(worst.spent.events, ledger.delta, quick=True),
+        tight=spend([worst.trained.events], ledger.delta),
+        independent=second_opinion(worst.trained.events, ledger.delta, quick=True),
         mu=fit.mu,
         mu_regret=fit.regret,
         advantage=max(curve.advantage for curve in curves),
         tpr_at_1pct_fpr=float(allowed[-1]),
         allowed_roc=Roc(_FALSE_POSITIVE_RATES.tolist(), allowed[:-1].tolist()),
-        by_round=_by_round(worst.spent, ledger.delta),
+        by_round=_by_round(worst.trained, ledger.delta),
     )
 
 
-def _dominating(options: set[Spending]) -> Spending:
-    """At least as revealing as each: the highest rate, the least noise, the most steps."""
-    events = [spent.training for spent in options]
-    event = SampledGaussian(
-        max(each.sample_rate for each in events),
-        min(each.noise_multiplier for each in events),
-        max(each.steps for each in events),
-    )
-    return Spending(event, 1, next(iter(options)).preprocessing)
-
-
-def combine(ledgers: Sequence[Ledger], runs: list[int], same_split: bool) -> Combined:
-    """Guarantee: valid whichever client holds the unit in each run, or the same one with `same_split`."""
+def combine(ledgers: Sequence[Ledger], runs: list[int], *, same_units: bool) -> Combined:
+    """Guarantee: valid whichever client holds the unit in each run, and whether or not it is held out."""
     chosen = [ledgers[index] for index in runs]
-    delta, units = max(ledger.delta for ledger in chosen), {ledger.unit for ledger in chosen}
-    if len(units) > 1:
-        return Combined(runs, same_split, None, delta, dict.fromkeys(OBSERVERS, math.inf))
-    options = [{account.spent for account in ledger.accounts} for ledger in chosen]
-    if same_split:
-        paths = set(
-            zip(*([account.spent for account in ledger.accounts] for ledger in chosen), strict=True)
-        )
-    elif math.prod(map(len, options)) <= _MOST_COMBINATIONS:
-        paths = set(product(*options))
-    else:
-        paths = set()
-    if not 0 < len(paths) <= _MOST_COMBINATIONS:
-        paths = {tuple(map(_dominating, options))}
-    epsilon = max(spend([spent.events for spent in path], delta).epsilon for path in paths)
+    delta = max(ledger.delta for ledger in chosen)
+    if not same_units:
+        return Combined(runs, None, delta, dict.fromkeys(OBSERVERS, math.inf))
+    stages = [[each.events for each in ledger.covering_spendings] for ledger in chosen]
+    epsilon = worst_case_epsilon(stages, delta)
     trusted = {observer for ledger in chosen for observer in ledger.trusted}
-    return Combined(
-        runs,
-        same_split,
-        units.pop(),
-        delta,
-        {each: math.inf if each in trusted else epsilon for each in OBSERVERS},
-    )
+    epsilons = {each: math.inf if each in trusted else epsilon for each in OBSERVERS}
+    return Combined(runs, chosen[0].unit, delta, epsilons)

@@ -13,12 +13,14 @@ from fldp_audit.presentation.blocks import (
 )
 from fldp_audit.presentation.plain_text import counted
 from fldp_audit.presentation.rounding import percent, rounded_down, rounded_up
-from fldp_audit.reporting import figures
 from fldp_audit.reporting.evidence import evidence
-from fldp_audit.reporting.first_page import VERDICTS, best_membership, first_page
+from fldp_audit.reporting.first_page import VERDICTS, first_page
 from fldp_audit.reporting.report import NOT_PRIVATE, Report, RunReport
 from fldp_audit.reporting.statement import statement
+from fldp_audit.reporting.training_figures import against_epsilon
 from fldp_audit.study import OBSERVERS, flag
+
+CONFIDENTIAL = "CONFIDENTIAL. This edition has exact measurements on real rows. Do not publish it."
 
 
 def title_of(report: Report) -> str:
@@ -49,38 +51,41 @@ def _what_differs(runs: list[RunReport]) -> list[str]:
 
 def _combined(report: Report) -> Iterator[Block]:
     yield Heading("All runs together")
-    if not report.combined:
+    if report.disjoint:
         yield Paragraph(
-            "These runs seem to use different data. If the same people are in several, their"
-            " privacy losses add up."
+            "The data curator states that nobody is in more than one of these runs, so each run's"
+            " own guarantee stands. This report cannot check that."
         )
-        return
-    yield Paragraph(
-        "Runs on the same data add up. This is the guarantee for someone who sees them all, as"
-        " anyone does who picks the best of them."
-    )
-    rows = []
     for each in report.combined:
-        runs = ", ".join(str(index + 1) for index in each.runs)
-        cells = [
-            f"ε = {rounded_up(each.epsilon[observer])}" if each.unit else "units differ"
-            for observer in OBSERVERS
-        ]
-        rows.append([runs, *cells, rounded_up(each.delta)])
-    yield Table(
-        ["Runs", "Against the server", "Against another site", "Against the public", "δ"], rows
-    )
+        if each.unit is None:
+            yield Paragraph(
+                "No joint figure is given, because these runs protect different units: rows in one"
+                " and people in another, or sites that were formed in different ways. What is one"
+                " unit in one run may be many in another. Their privacy losses still add up."
+            )
+            continue
+        yield Paragraph(
+            f"Runs add up. This is the guarantee for a {each.unit} that is in all of them, against"
+            " someone who sees them all, as anyone does who picks the best. If nobody is in more"
+            " than one, say so with --disjoint."
+        )
+        runs = (
+            "All"
+            if len(each.runs) == len(report.runs)
+            else ", ".join(str(i + 1) for i in each.runs)
+        )
+        cells = [f"ε = {rounded_up(each.epsilon[observer])}" for observer in OBSERVERS]
+        yield Table(
+            ["Runs", "Against the server", "Against another site", "Against the public", "δ"],
+            [[runs, *cells, rounded_up(each.delta)]],
+        )
 
 
 def _overview(report: Report) -> Iterator[Block]:
     runs, (title, tone) = report.runs, VERDICTS[report.verdict]
-    yield Banner(
-        title,
-        f"This is the worst verdict among {len(runs)} runs. Each has its own pages below.",
-        tone,
-    )
+    text = f"This is the worst verdict among {len(runs)} runs. Each has its own pages below."
+    yield Banner(title, text, tone)
     canaries = [run.audit.headline if run.audit else None for run in runs]
-    found = [best.tpr_at_1pct_fpr if (best := best_membership(run)) else None for run in runs]
     rows = [
         [
             str(number),
@@ -88,30 +93,37 @@ def _overview(report: Report) -> Iterator[Block]:
             VERDICTS[run.audit.verdict if run.audit else None][0],
             rounded_up(run.analysis.epsilon) if run.analysis else "∞",
             rounded_down(canary.epsilon_lower_bound if canary else None),
-            percent(run.training.accuracy),
+            percent(run.score),
         ]
         for number, (run, differs, canary) in enumerate(
             zip(runs, _what_differs(runs), canaries, strict=True), start=1
         )
     ]
-    yield Table(["Run", "Settings", "Verdict", "Claimed ε", "ε at least", "Accuracy"], rows, 3)
+    metric = runs[0].schema.task.headline
+    yield Table(
+        ["Run", "Settings", "Verdict", "Claimed ε", "ε at least", metric.capitalize()], rows, 3
+    )
+    if not all(run.measurements for run in runs):
+        note = f"The {metric} comes from noisy counts. Each run's own page gives its interval."
+        yield Paragraph(note, small=True)
     yield from _combined(report)
     success: dict[str, list[float | None]] = {
         "Most that the claim allows": [
             run.analysis.tpr_at_1pct_fpr if run.analysis else 1.0 for run in runs
         ],
         "Canaries": [canary.tpr_at_1pct_fpr if canary else None for canary in canaries],
-        "Real rows": found,
+        "Real rows": [
+            best.tpr_at_1pct_fpr if (best := e.best_membership()) else None for e in runs
+        ],
     }
+    scores, caption = (
+        {metric: [run.score for run in runs]},
+        f"{metric.capitalize()} against ε, by run number.",
+    )
     yield Figures(
         [
-            figures.against_epsilon(
-                runs,
-                {"Accuracy": [run.training.accuracy for run in runs]},
-                "Held-out accuracy",
-                "Accuracy against ε, by run number.",
-            ),
-            figures.against_epsilon(
+            against_epsilon(runs, scores, f"Held-out {metric}", caption),
+            against_epsilon(
                 runs, success, "Members found at 1% FPR", "The best attack's success against ε."
             ),
         ]
@@ -142,4 +154,4 @@ def document(report: Report) -> Iterator[Block]:
     for number, run in enumerate(report.runs, start=1):
         yield Heading(f"Run {number}", level=1, new_page=True)
         # A run's own report has its figures; drawing them all here would be slow.
-        yield from (*first_page(run), *evidence(run, drawn=False), *statement(run))
+        yield from (*first_page(run), *evidence(run, with_figures=False), *statement(run))

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator
 from statistics import median
 
-from fldp_audit.auditing.estimators.scores import interval
-from fldp_audit.auditing.findings import Audit, Finding, Verdict
+from fldp_audit.findings import Audit, MembershipFinding, PropertyFinding, Verdict
 from fldp_audit.presentation.blocks import Banner, Block, Bullets, Heading, Paragraph, Table, Tone
 from fldp_audit.presentation.rounding import percent, rounded_up
+from fldp_audit.privacy.units import UNITS
 from fldp_audit.reporting.report import RunReport
+from fldp_audit.schema.estimates import estimate_share
 from fldp_audit.study import OBSERVERS
 
 VERDICTS: dict[Verdict | None, tuple[str, Tone]] = {
@@ -19,22 +20,6 @@ VERDICTS: dict[Verdict | None, tuple[str, Tone]] = {
     None: ("Not audited", "caution"),
 }
 _CLIENTS_SHOWN = 4
-_UNITS = {
-    "record": "each row of data",
-    "person": "each person, with all their rows",
-    "client": "each site, with all its data",
-}
-
-
-def best_membership(run: RunReport, *, trusted: bool = False) -> Finding | None:
-    """Among the observers who are not trusted, or among those who are."""
-    findings = run.audit.findings if run.audit else []
-    attacks = [
-        each
-        for each in findings
-        if each.membership and (each.observer in run.plan.trusted) == trusted
-    ]
-    return max(attacks, key=lambda each: (each.tpr_at_1pct_fpr or 0, each.auc or 0), default=None)
 
 
 def _meaning(audit: Audit | None) -> str:
@@ -49,8 +34,8 @@ def _meaning(audit: Audit | None) -> str:
         )
     if audit.verdict == "no-claim":
         return (
-            "Treat the model and the updates as being as sensitive as the data. The attacks below"
-            " show only the least that leaks."
+            "Treat the model and the updates as being as sensitive as the data. An attack shows only"
+            " the least that leaks."
         )
     if audit.verdict == "inconclusive":
         return f"{audit.summary} The guarantee below is calculated, not confirmed."
@@ -62,15 +47,21 @@ def _meaning(audit: Audit | None) -> str:
     )
 
 
-def verdict_banner(run: RunReport) -> Banner:
-    title, tone = VERDICTS[run.audit.verdict if run.audit else None]
-    text = _meaning(run.audit)
-    if run.audit and "violation" in run.audit.earlier_verdicts and run.audit.verdict != "violation":
-        text, tone = (
-            f"An earlier audit of this run found a violation, which still stands. {text}",
+def _is_from_format_1(run: RunReport) -> bool:
+    return bool(run.description.first_format == 1 and run.analysis and not run.schema.public_data)
+
+
+def _banners(run: RunReport) -> Iterator[Banner]:
+    if _is_from_format_1(run) and run.description.options.get("partition") == "dirichlet":
+        yield Banner(
+            "No guarantee for the file",
+            "Release 0.1.0 dealt these rows to sites by their labels. The figures below hold for"
+            " the sites as dealt, but one changed label in the file moves many rows. Train again"
+            " with another partition.",
             "bad",
         )
-    return Banner(title, text, tone)
+    title, tone = VERDICTS[run.audit.verdict if run.audit else None]
+    yield Banner(title, _meaning(run.audit), tone)
 
 
 def _protection(run: RunReport) -> Iterator[Block]:
@@ -79,12 +70,12 @@ def _protection(run: RunReport) -> Iterator[Block]:
         yield Paragraph("Nobody, against anyone.")
         return
     yield Paragraph(
-        f"The guarantee covers {_UNITS[run.plan.unit]}. Its strength is the number ε: the smaller,"
-        f" the less anyone can learn. It holds with δ = {rounded_up(run.plan.delta)}, a tiny allowance for"
-        " exceptions. The worst-off site comes first."
+        f"The guarantee covers {UNITS[run.plan.unit].covers}, whether trained on or held out. Its"
+        " strength is the number ε: the smaller, the less anyone can learn. It holds with δ ="
+        f" {rounded_up(run.plan.delta)}, a tiny allowance for exceptions. The worst-off site comes first."
     )
     epsilons = {(each.client, each.observer): each.epsilon for each in run.guarantees}
-    names = [run.ledger.accounts[index].client for index in run.ledger.by_exposure()]
+    names = [run.ledger.accounts[index].client for index in run.ledger.by_exposure]
 
     def cells(name: str, prefix: str = "ε = ") -> list[str]:
         values = (epsilons[name, observer] for observer in OBSERVERS)
@@ -98,121 +89,128 @@ def _protection(run: RunReport) -> Iterator[Block]:
     if shown < len(names):
         rows.append([f"The other {len(names) - shown:,} sites", *cells(names[shown], "ε ≤ ")])
     yield Table(["Site", "Against the server", "Against another site", "Against the public"], rows)
-    if run.plan.trust == "distributed":
-        yield Paragraph(
-            "This relies on secure aggregation, which was simulated as an ideal sum. A deployment"
-            " must provide it.",
-            small=True,
-        )
+    if run.plan.trust.condition:
+        yield Paragraph(run.plan.trust.condition, small=True)
 
 
-def _found(finding: Finding | None) -> str:
-    if finding is None or finding.membership is None:
-        return "no attack on real members was run"
-    rate = finding.membership.rates[0]
-    if rate.tpr is None or rate.interval is None:
-        return (
-            f"with {finding.membership.non_members} held-out rows, our attacks cannot measure so"
-            " small a rate"
-        )
-    low, high = (100 * each for each in rate.interval)
-    return (
-        f"our best attack found {100 * rate.tpr:.0f} (likely {math.floor(low)} to"
-        f" {math.ceil(high)})"
-    )
+def _found(run: RunReport, finding: MembershipFinding | None) -> str:
+    """The end of a sentence on what can be identified."""
+    if run.measurements is None:
+        return "."
+    return f"; {finding.in_plain_words() if finding else 'no attack on real members was run'}."
 
 
 def _risk(run: RunReport) -> Iterator[Block]:
     yield Heading("The risk")
-    opening = (
-        "Suppose that an attacker tries to tell who was in the training data. At 1 false accusation"
-        " in 100,"
-    )
-    if run.analysis is None:
-        yield Paragraph(
-            f"{opening} nothing limits how many of 100 members they can identify;"
-            f" {_found(best_membership(run))}."
-        )
-        return
-    most = math.ceil(100 * run.analysis.tpr_at_1pct_fpr)
-    who = "no attacker other than the server" if run.plan.trusted else "no attacker"
-    claimed = "the claim is that " if run.audit and run.audit.verdict == "violation" else ""
     text = (
-        f"{opening} {claimed}{who} can identify more than {most} of 100 members;"
-        f" {_found(best_membership(run))}. Guessing finds 1."
+        "Suppose that an attacker tries to tell who was in the data. At 1 false accusation in 100,"
     )
-    if run.plan.trusted:
-        text += (
-            " Nothing limits the trusted server; as the server,"
-            f" {_found(best_membership(run, trusted=True))}."
-        )
+    found, trusted = _found(run, run.best_membership()), run.plan.trust.trusted
+    if run.analysis is None:
+        text += f" nothing limits how many of 100 members they can identify{found}"
+    else:
+        most = math.ceil(100 * run.analysis.tpr_at_1pct_fpr)
+        who = "no attacker other than the server" if trusted else "no attacker"
+        claimed = "the claim is that " if run.audit and run.audit.verdict == "violation" else ""
+        text += f" {claimed}{who} can identify more than {most} of 100 members{found}"
+        text += " Guessing finds 1."
+        if trusted:
+            text += f" Nothing limits the trusted server{_found(run, run.best_membership(by_trusted=True))}"
     yield Paragraph(text)
+    if run.measurements is None:
+        yield Paragraph(
+            "What attacks find on real rows would itself reveal something about those rows, so it is"
+            " only in the confidential edition.",
+            small=True,
+        )
 
 
-def _cost(run: RunReport) -> Iterator[Block]:
-    def row(name: str, accuracy: float) -> list[str]:
-        low, high = interval(round(accuracy * run.training.test_rows), run.training.test_rows)
-        return [name, percent(accuracy), f"{percent(low)} to {percent(high)}"]
+def _published_quality(run: RunReport) -> Iterator[Block]:
+    metric, unit = run.schema.task.headline, UNITS[run.plan.unit]
+    yield Heading(metric.capitalize())
+    if run.quality is None:
+        cause = "The budget is too small for counts that would say anything"
+        if run.description.first_format == 1:
+            cause = "Release 0.1.0 made no noisy count of the held-out rows"
+        yield Paragraph(f"{cause}, so the {metric} is only in the confidential edition.")
+        return
+    places = sum(client.held_out for client in run.schema.clients)
+    counted_on = f"On {places:,} held-out {unit.plural}"
+    if unit.is_whole_site:
+        counted_on = f"The mean over {places:,} sites' held-out rows"
+    estimate = run.quality[metric]
+    rows = [["This model", percent(estimate.value), estimate.interval]]
+    yield Table([counted_on, metric.capitalize(), "95% interval"], rows)
+    noise = "It comes from noisy counts that the guarantee covers, and the interval includes the noise. "
+    comparison = "The comparison with other models is in the confidential edition."
+    yield Paragraph(noise + comparison if run.analysis else comparison, small=True)
 
-    yield Heading("What privacy cost in accuracy" if run.analysis else "Accuracy")
-    rows, baselines = [row("This model", run.training.accuracy)], run.audit and run.audit.baselines
+
+def _exact_quality(run: RunReport, test_rows: int, score: float) -> Iterator[Block]:
+    def row(name: str, share: float) -> list[str]:
+        hits = round(share * test_rows)
+        return [name, percent(share), estimate_share(hits, test_rows - hits, test_rows).interval]
+
+    metric, baselines = run.schema.task.headline, run.audit and run.audit.baselines
+    yield Heading(f"What privacy cost in {metric}" if run.analysis else metric.capitalize())
+    rows = [row("This model", score)]
+    if run.quality and run.analysis:
+        published = run.quality[metric]
+        rows.append(
+            ["This model, as published with noise", percent(published.value), published.interval]
+        )
+    note = "To compare with training without privacy, audit with --baselines."
     if baselines:
-        alone = [each.accuracy for each in baselines.sites_alone]
-        rows += [row("Together, without privacy", baselines.without_privacy)] * bool(run.analysis)
-        rows += [
-            row("A typical site alone, without privacy", median(alone)),
-            row("The best site alone, without privacy", max(alone)),
-        ]
-    yield Table([f"On {run.training.test_rows:,} held-out rows", "Accuracy", "95% interval"], rows)
-    note = (
-        "The comparison models were discarded, never released."
-        if baselines
-        else "To compare with training without privacy, audit with --baselines."
-    )
+        note = "The comparison models were discarded, never released."
+        alone = [each.score for each in baselines.sites_alone]
+        if run.analysis:
+            rows.append(row("Together, without privacy", baselines.without_privacy))
+        rows.append(row("A typical site alone, without privacy", median(alone)))
+        rows.append(row("The best site alone, without privacy", max(alone)))
+    yield Table([f"On {test_rows:,} held-out rows", metric.capitalize(), "95% interval"], rows)
     yield Paragraph(note, small=True)
 
 
-def _not_covered(run: RunReport) -> Iterator[Block]:
-    yield Heading("What is not covered")
-    site = "Properties of a whole site, such as its share of one patient group."
-    leaks = [
-        each
-        for each in (run.audit.findings if run.audit else [])
-        if each.property and each.auc_interval and each.auc_interval[0] > 0.5
-    ]
-    if leaks:
+def _site_properties(run: RunReport) -> str:
+    text = "Properties of a whole site, such as its share of one patient group."
+    findings = run.audit.of_family(PropertyFinding) if run.audit else []
+    if leaks := [each for each in findings if each.auc_interval and each.auc_interval[0] > 0.5]:
         best = max(leaks, key=lambda each: each.auc or 0)
-        site += (
+        text += (
             f" The {best.observer} could rank two sites by such a share correctly {best.auc:.0%} of"
             " the time."
         )
-    public = (
-        "The number of sites and their names"
-        if run.plan.unit == "client"
-        else "Each site's name and size"
+    return text
+
+
+def _not_covered(run: RunReport) -> Iterator[str]:
+    unit = UNITS[run.plan.unit]
+    if not unit.is_whole_site:
+        yield _site_properties(run)
+    yield from unit.not_covered
+    yield "Tuning and earlier runs on the same data. Each spends privacy of its own."
+    yield (
+        f"{unit.public}, the columns' names and kinds, and the label's values. They are treated as"
+        " public."
     )
-    yield Bullets(
-        [site] * (run.plan.unit != "client" or run.analysis is None)
-        + ["A person with several rows, who is less protected than one row is."]
-        * (run.plan.unit == "record")
-        + [
-            "Tuning and earlier runs on the same data. Each spends privacy of its own.",
-            (
-                f"{public}, the columns' names and kinds, and the label's values. They are treated"
-                " as public."
-            ),
-            (
-                "This report's own measurements on real rows: the accuracies, the attacks on real"
-                " members, and how many rows they used."
-            ),
-        ]
-    )
+    if _is_from_format_1(run):
+        yield (
+            "What release 0.1.0, which trained this run, let out: exact figures in its reports, and"
+            " classes, kinds and sites per person that a single unit could decide."
+        )
+    if run.measurements:
+        reason = "The data is public." if run.schema.public_data else "So it is confidential."
+        yield f"This report's own exact measurements and attacks on real rows. {reason}"
 
 
 def first_page(run: RunReport) -> Iterator[Block]:
-    yield verdict_banner(run)
+    yield from _banners(run)
     yield from _protection(run)
     yield from _risk(run)
-    yield from _cost(run)
+    if run.measurements and run.score is not None:
+        yield from _exact_quality(run, run.measurements.test_rows, run.score)
+    else:
+        yield from _published_quality(run)
     if run.analysis:
-        yield from _not_covered(run)
+        yield Heading("What is not covered")
+        yield Bullets(list(_not_covered(run)))

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -159,12 +159,16 @@ def _flowables(block: blocks.Block) -> Iterator[platypus.Flowable]:
             )
 
 
-def _page_number(canvas: Any, document: Any) -> None:
+def _page_marks(mark: str, canvas: Any, document: Any) -> None:
     canvas.setFont(_font("DejaVuSans").fontName, 7)
     canvas.drawCentredString(A4[0] / 2, _MARGIN / 2, str(document.page))
+    canvas.setFont(_font("DejaVuSans-Bold").fontName, 8)
+    canvas.setFillColor(_TONES["bad"][1])
+    canvas.drawCentredString(A4[0] / 2, A4[1] - _MARGIN / 2, mark)
 
 
-def render_pdf(content: Sequence[blocks.Block], title: str) -> bytes:
+def render_pdf(content: Sequence[blocks.Block], title: str, mark: str = "") -> bytes:
+    """`mark` stands at the top of every page."""
     output = io.BytesIO()
     margins = dict.fromkeys(("leftMargin", "rightMargin"), _MARGIN) | dict.fromkeys(
         ("topMargin", "bottomMargin"), _MARGIN - 10
@@ -172,7 +176,6 @@ def render_pdf(content: Sequence[blocks.Block], title: str) -> bytes:
     document = platypus.SimpleDocTemplate(
         output, pagesize=A4, title=visible(title), creator="fldp-audit", author="", **margins
     )
-    document.build(
-        [each for block in content for each in _flowables(block)], _page_number, _page_number
-    )
+    marks = partial(_page_marks, mark)
+    document.build([each for block in content for each in _flowables(block)], marks, marks)
     return output.getvalue()

@@ -8,12 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from fldp_audit.accountants import Bound, spend
-from fldp_audit.auditing.findings import Audit
 from fldp_audit.common import serial
 from fldp_audit.common.errors import Refusal
-from fldp_audit.federation.ledger import Ledger, Spending
+from fldp_audit.findings import Audit
+from fldp_audit.presentation.rounding import rounded_up
+from fldp_audit.privacy.ledger import Ledger, Spending
 from fldp_audit.reporting.analysis import analyse, second_opinion
-from fldp_audit.reporting.report import REPORT_FORMAT, Report, RunReport, assemble
+from fldp_audit.reporting.report import Report, RunReport, assemble, quality_of
+from fldp_audit.store import migration
+from fldp_audit.store.contents import FORMAT
+from fldp_audit.study import OBSERVERS
 
 _TOLERANCE = 1e-3  # another machine may choose another grid
 _SECOND_OPINIONS = 4  # for the worst-off clients by the slow package; Rényi checks the rest
@@ -25,6 +29,7 @@ class Recheck:
     passed: bool
     accountants: list[str]
     problems: list[str]
+    notes: list[str]
 
 
 def _differences(stated: Any, found: Any, place: str) -> Iterator[str]:
@@ -44,13 +49,7 @@ def _differences(stated: Any, found: Any, place: str) -> Iterator[str]:
 
 def _ledger_problems(run: RunReport) -> Iterator[str]:
     """The ledger must pay for all that the plan ran."""
-    planned = Ledger.forecast(run.plan)
-    if run.plan.dropout_rate:  # rounds with too many dropouts were not released
-        for expected, account in zip(planned.accounts, run.ledger.accounts, strict=False):
-            expected.spent = replace(
-                expected.spent, rounds=min(account.spent.rounds, expected.allowance)
-            )
-    if replace(planned, rounds_done=run.plan.rounds) != run.ledger:
+    if Ledger.forecast(run.plan) != run.ledger:
         yield "the ledger does not record what the plan ran."
     if (
         run.plan.epsilon
@@ -85,43 +84,36 @@ def _finding_problems(run: RunReport, audit: Audit) -> Iterator[str]:
 
 def _accountant_problems(run: RunReport, used: set[str]) -> Iterator[str]:
     """No stated ε may lie below what either accountant proves, nor the two contradict each other."""
-    ledger, stated = (
-        run.ledger,
-        {(each.client, each.observer): each.epsilon for each in run.guarantees},
-    )
+    ledger, stated = run.ledger, {(e.client, e.observer): e.epsilon for e in run.guarantees}
     bounds: dict[Spending, tuple[Bound, Bound]] = {}
-    for account in (ledger.accounts[index] for index in ledger.by_exposure()):
-        if account.spent not in bounds:
-            events, is_worst = account.spent.events, len(bounds) < _SECOND_OPINIONS
-            second = (
-                second_opinion(events, ledger.delta, quick=False)
-                if is_worst
-                else spend([events], ledger.delta, "rdp")
-            )
-            bounds[account.spent] = spend([events], ledger.delta), second
-        first, second = bounds[account.spent]
-        used |= {first.method, second.method}
-        least = max(first.at_least, second.at_least)
-        if least > min(first.epsilon, second.epsilon):
-            yield f"{first.method} and {second.method} disagree on {account.client!r}."
-        if (
-            min(
-                stated.get((account.client, observer), 0)
-                for observer in ("server", "client", "public")
-            )
-            < least
-        ):
-            yield f"no epsilon below {least:.6g} is valid for {account.client!r}."
+    for account in (ledger.accounts[index] for index in ledger.by_exposure):
+        lowest = min(stated.get((account.client, observer), 0) for observer in OBSERVERS)
+        for spent in (each for each in (account.trained, account.held_out) if each.charges):
+            if spent not in bounds:
+                if len(bounds) < _SECOND_OPINIONS:
+                    second = second_opinion(spent.events, ledger.delta, quick=False)
+                else:
+                    second = spend([spent.events], ledger.delta, "rdp")
+                bounds[spent] = spend([spent.events], ledger.delta), second
+            first, second = bounds[spent]
+            used |= {first.method, second.method}
+            least = max(first.at_least, second.at_least)
+            if least > min(first.epsilon, second.epsilon):
+                yield f"{first.method} and {second.method} disagree on {account.client!r}."
+            if lowest < least:
+                yield f"no epsilon below {least:.6g} is valid for {account.client!r}."
 
 
-def _read(path: Path) -> Report:
+def _read(path: Path) -> tuple[Report, bool]:
+    """The report, and whether it had format 1."""
     try:
         values = json.loads(path.read_bytes())
-        if values["format"] != REPORT_FORMAT:
+        if values["format"] not in range(1, FORMAT + 1):
             raise Refusal(
-                f"it has format {values['format']}, and this release reads {REPORT_FORMAT}"
+                f"it has format {values['format']}, and this release reads up to {FORMAT}"
             )
-        report = serial.parse(Report, values)
+        is_old = values["format"] == 1
+        report = serial.parse(Report, migration.report(values) if is_old else values)
         if not report.runs or not all(run.ledger.accounts for run in report.runs):
             raise Refusal("it holds no ledger")
         if not all(
@@ -129,9 +121,21 @@ def _read(path: Path) -> Report:
             for each in report.combined
         ):
             raise Refusal("it combines runs that it does not hold")
-    except (OSError, ValueError, KeyError, TypeError) as problem:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as problem:
         raise Refusal(f"{path} is not a JSON report of fldp-audit: {problem}.") from problem
-    return report
+    return report, is_old
+
+
+def _with_mu_of_format_1(run: RunReport, notes: list[str]) -> RunReport:
+    """Format 1 gave the μ of the client with the largest ε, which need not be the largest."""
+    if run.analysis is None:
+        return run
+    fit = run.ledger.worst_account.trained.curve().gaussian_fit()
+    if run.analysis.mu > fit.mu * (1 + _TOLERANCE):
+        notes.append(
+            f"The stated μ is one site's. For all sites it is {rounded_up(run.analysis.mu)}."
+        )
+    return replace(run, analysis=replace(run.analysis, mu=fit.mu, mu_regret=fit.regret))
 
 
 def recheck(path: str | Path) -> Recheck:
@@ -139,20 +143,28 @@ def recheck(path: str | Path) -> Recheck:
 
     It cannot show that the ledger is a true record of training; the audit tests that.
     """
-    report, used, problems = _read(Path(path)), set[str](), []
-    runs = [
-        replace(run, guarantees=run.ledger.guarantees(), analysis=analyse(run.ledger))
-        for run in report.runs
-    ]
-    for number, (stated, run) in enumerate(zip(report.runs, runs, strict=True), start=1):
-        found = [
-            *_ledger_problems(run),
-            *_accountant_problems(stated, used),
-            *(_finding_problems(run, run.audit) if run.audit else ()),
-        ]
+    (report, is_old), used, problems, notes = _read(Path(path)), set[str](), [], list[str]()
+    runs = []
+    for number, stated in enumerate(report.runs, start=1):
+        try:
+            run = replace(
+                stated,
+                guarantees=stated.ledger.guarantees(),
+                analysis=analyse(stated.ledger),
+                quality=quality_of(stated.schema, stated.plan, stated.training),
+            )
+            found = [*_ledger_problems(run), *_accountant_problems(stated, used)]
+        except (ValueError, LookupError, ArithmeticError) as problem:
+            return Recheck(False, [], [f"In run {number}, the ledger is malformed: {problem}"], [])
+        found += _finding_problems(run, run.audit) if run.audit else ()
         problems += [f"In run {number}, {problem}" for problem in found]
-    rebuilt = assemble(
-        runs, [(each.runs, each.same_split) for each in report.combined], report.written
-    )
+        runs.append(_with_mu_of_format_1(run, notes) if is_old else run)
+    groups = None
+    if is_old:
+        groups = [each.runs for each in report.combined]
+        notes.append("This report is from release 0.1.0, and its measurements are unprotected.")
+        if len(runs) > 1 and groups != [list(range(len(runs)))]:
+            notes.append("It does not combine all its runs, although they may share people.")
+    rebuilt = assemble(runs, written=report.written, disjoint=report.disjoint, groups=groups)
     problems += _differences(serial.plain(report), serial.plain(rebuilt), "")
-    return Recheck(not problems, sorted(used), problems[:_MOST_PROBLEMS])
+    return Recheck(not problems, sorted(used), problems[:_MOST_PROBLEMS], notes)

@@ -1,21 +1,39 @@
-"""The report as data. Its JSON form is this, and every other format is drawn from it."""
+"""The report as data. Its JSON form is this, and every other format is drawn from it.
+
+Guarantee: `build_report` reads `shared/` alone. This module cannot import what reads `private/`.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from fldp_audit.auditing.findings import Audit, Roc, Verdict
 from fldp_audit.common import serial
 from fldp_audit.common.errors import Refusal
-from fldp_audit.federation.ledger import Guarantee, Ledger
-from fldp_audit.federation.plan import Plan
+from fldp_audit.findings import Audit, MembershipFinding, Verdict
+from fldp_audit.privacy.counts_planning import held_out_units
+from fldp_audit.privacy.ledger import Guarantee, Ledger
+from fldp_audit.privacy.plan import Plan
+from fldp_audit.privacy.units import UNITS
 from fldp_audit.reporting.analysis import Analysis, Combined, analyse, combine
-from fldp_audit.store.contents import Description, Manifest, Origin, Outcome
-from fldp_audit.store.folder import RunFolder
+from fldp_audit.schema import Schema
+from fldp_audit.schema.estimates import Estimate
+from fldp_audit.store.contents import (
+    ATTACKS,
+    AUDIT,
+    FORMAT,
+    MEASUREMENTS,
+    OUTCOME,
+    Description,
+    Measurements,
+    Outcome,
+)
+from fldp_audit.store.files import Files
+from fldp_audit.store.shared import SharedFolder
+from fldp_audit.study import SplitOptions
 
-REPORT_FORMAT = 1
+Edition = Literal["public", "confidential"]
+
 NOT_PRIVATE = "NOT PRIVATE"
 _WORST_FIRST: tuple[Verdict | None, ...] = (
     "violation",
@@ -26,97 +44,129 @@ _WORST_FIRST: tuple[Verdict | None, ...] = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RunReport:
     description: Description
+    schema: Schema
     plan: Plan
     ledger: Ledger
     guarantees: list[Guarantee]
     analysis: Analysis | None
     training: Outcome
+    quality: dict[str, Estimate] | None  # from the noisy tallies
     audit: Audit | None
+    measurements: Measurements | None = (
+        None  # only if the edition is confidential or the data public
+    )
 
     @property
-    def allowed_roc(self) -> Roc | None:
-        return self.analysis.allowed_roc if self.analysis else None
+    def score(self) -> float | None:
+        """The headline metric: exact if this edition may have that."""
+        headline = self.schema.task.headline
+        if self.measurements:
+            return self.measurements.history[-1].metrics[headline]
+        return self.quality[headline].value if self.quality else None
+
+    def best_membership(self, *, by_trusted: bool = False) -> MembershipFinding | None:
+        findings = self.audit.of_family(MembershipFinding) if self.audit else []
+        return MembershipFinding.best(findings, self.plan.trust.trusted, by_trusted=by_trusted)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Report:
+    edition: Edition
     warning: str | None  # set if any run is not private
     verdict: Verdict | None  # the worst of the runs'; None if that one was not audited
-    format: int
-    written: str
+    format: int = FORMAT
+    written: str  # the day alone, since the hour would tell how long the rows took
     runs: list[RunReport]
+    disjoint: bool  # the user's word that no unit is in two of the runs
     combined: list[Combined]
 
 
-def _run_report(folder: RunFolder) -> RunReport:
-    outcome, manifest, ledger = folder.read(Outcome), folder.read(Manifest), folder.read(Ledger)
-    audit = folder.read(Audit) if folder.has(Audit) else None
-    return RunReport(
-        manifest.description,
-        manifest.plan,
-        ledger,
-        ledger.guarantees(),
-        analyse(ledger),
-        outcome,
-        audit,
+def quality_of(schema: Schema, plan: Plan, outcome: Outcome) -> dict[str, Estimate] | None:
+    if plan.evaluation is None or outcome.held_out_tallies is None:
+        return None
+    noise_std = plan.counts_noise(plan.evaluation).in_sum(len(plan.clients))
+    return schema.task.estimates(outcome.held_out_tallies, held_out_units(schema), noise_std)
+
+
+def with_measurements(run: RunReport, measured: Files) -> RunReport:
+    audit, attacks = run.audit, measured.read_if_present(ATTACKS)
+    return replace(
+        run,
+        measurements=measured.read(MEASUREMENTS),
+        audit=audit.including(attacks) if audit and attacks else audit,
     )
 
 
-def _same_data(folders: Sequence[RunFolder], runs: list[RunReport]) -> list[tuple[list[int], bool]]:
-    """Groups of runs with the same source or content. In doubt, equal names count as the same."""
-    origins = [folder.read(Origin) if folder.has(Origin) else None for folder in folders]
-
-    def same(first: int, second: int) -> bool:
-        one, other = origins[first], origins[second]
-        if one and other:
-            return (
-                one.study.data == other.study.data or one.data_fingerprint == other.data_fingerprint
-            )
-        return runs[first].description.data == runs[second].description.data
-
-    groups: list[list[int]] = []
-    for index in range(len(runs)):
-        linked = [group for group in groups if any(same(index, other) for other in group)]
-        groups = [group for group in groups if group not in linked] + [sorted(sum(linked, [index]))]
-
-    def same_split(group: list[int]) -> bool:
-        splits = {
-            origin and (origin.data_fingerprint, origin.split_fingerprint)
-            for origin in (origins[i] for i in group)
-        }
-        return len(splits) == 1 and None not in splits
-
-    return [(group, same_split(group)) for group in sorted(groups) if len(group) > 1]
+def _run_report(shared: SharedFolder) -> RunReport:
+    manifest, ledger, outcome = shared.manifest, shared.final_ledger(), shared.read(OUTCOME)
+    run = RunReport(
+        description=manifest.description,
+        schema=manifest.schema,
+        plan=manifest.plan,
+        ledger=ledger,
+        guarantees=ledger.guarantees(),
+        analysis=analyse(ledger),
+        training=outcome,
+        quality=quality_of(manifest.schema, manifest.plan, outcome),
+        audit=shared.read_if_present(AUDIT),
+    )
+    return with_measurements(run, shared) if manifest.schema.public_data else run
 
 
-def assemble(runs: list[RunReport], groups: list[tuple[list[int], bool]], written: str) -> Report:
+def _what_makes_a_unit(run: RunReport) -> tuple[object, ...]:
+    """Equal for two runs only if, by their public settings, a unit of one is a unit of the other."""
+    options = vars(SplitOptions()) | run.description.options
+    if not UNITS[run.plan.unit].is_whole_site:
+        return (run.plan.unit,)
+    dealing = "client_column", "person_column", "partition", "dirichlet_alpha"
+    # One client to each site needs no lottery, and then the seed does not matter.
+    by_site = options.get("client_column") and not (options["clients"] or options["partition"])
+    lottery = () if by_site else (run.description.data, options["seed"], len(run.plan.clients))
+    return (run.plan.unit, *(options.get(name) for name in dealing), *lottery)
+
+
+def assemble(
+    runs: list[RunReport],
+    *,
+    written: str,
+    disjoint: bool = False,
+    groups: Sequence[list[int]] | None = None,
+) -> Report:
+    """Runs overlap unless they are said to be `disjoint`. Nothing about their rows is consulted."""
     exposed = [str(number) for number, run in enumerate(runs, start=1) if run.analysis is None]
     which = "This run gives" if len(runs) == 1 else f"Run {', '.join(exposed)} of {len(runs)} gives"
+    verdicts = (run.audit.verdict if run.audit else None for run in runs)
+    if groups is None:
+        groups = [] if disjoint or len(runs) == 1 else [list(range(len(runs)))]
+    ledgers = [run.ledger for run in runs]
+    exact = any(run.measurements and not run.schema.public_data for run in runs)
     return Report(
+        edition="confidential" if exact else "public",
         warning=f"{NOT_PRIVATE}. {which} no privacy guarantee against anyone." if exposed else None,
-        verdict=min(
-            (run.audit.verdict if run.audit else None for run in runs), key=_WORST_FIRST.index
-        ),
-        format=REPORT_FORMAT,
+        verdict=min(verdicts, key=_WORST_FIRST.index),
         written=written,
         runs=runs,
-        combined=[combine([run.ledger for run in runs], *group) for group in groups],
+        disjoint=disjoint,
+        combined=[
+            combine(
+                ledgers, group, same_units=len({_what_makes_a_unit(runs[i]) for i in group}) == 1
+            )
+            for group in groups
+        ],
     )
 
 
-def build_report(*paths: str | Path) -> Report:
-    if not paths:
+def build_report(folders: Sequence[SharedFolder], *, disjoint: bool = False) -> Report:
+    """The edition that may be published."""
+    if not folders:
         raise Refusal("Name at least one run folder.")
-    folders = [RunFolder(path) for path in paths]
-    runs = [_run_report(folder) for folder in folders]
-    if len({run.description.run_id for run in runs}) < len(runs):
+    if len({each.manifest.description.run_id for each in folders}) < len(folders):
         raise Refusal("The same run is named twice.")
-    return assemble(
-        runs, _same_data(folders, runs), datetime.now(UTC).isoformat(timespec="seconds")
-    )
+    today = datetime.now(UTC).date().isoformat()
+    return assemble(list(map(_run_report, folders)), written=today, disjoint=disjoint)
 
 
 def _with_infinity(schema: Any) -> Any:
@@ -133,11 +183,9 @@ def _with_infinity(schema: Any) -> Any:
     }
 
 
-def json_schema() -> dict[str, Any]:
-    """What docs/report.schema.json publishes."""
-    schema: dict[str, Any] = _with_infinity(serial.adapter(Report).json_schema())
-    schema["$defs"]["Number"] = {"anyOf": [{"type": "number"}, {"const": "inf"}]}
-    return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        "title": "fldp-audit report",
-    } | schema
+def json_schema(kind: Any = Report) -> dict[str, Any]:
+    """By default, what docs/report.schema.json publishes."""
+    schema: dict[str, Any] = _with_infinity(serial.adapter(kind).json_schema())
+    schema.setdefault("$defs", {})["Number"] = {"anyOf": [{"type": "number"}, {"const": "inf"}]}
+    dialect = "https://json-schema.org/draft/2020-12/schema"
+    return {"$schema": dialect, "title": f"fldp-audit {kind.__name__.lower()}"} | schema

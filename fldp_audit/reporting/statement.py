@@ -3,10 +3,11 @@
 import shlex
 from collections.abc import Iterator
 
-from fldp_audit.federation.plan import Plan
 from fldp_audit.presentation.blocks import Block, Facts, Heading, Paragraph
 from fldp_audit.presentation.plain_text import counted
 from fldp_audit.presentation.rounding import percent, rounded_down, rounded_up
+from fldp_audit.privacy.plan import Plan
+from fldp_audit.privacy.units import UNITS
 from fldp_audit.reporting.analysis import Analysis
 from fldp_audit.reporting.report import RunReport
 from fldp_audit.study import flag
@@ -27,66 +28,43 @@ _DISCLOSURES = {
 _MOST_COLUMNS = 40
 
 
-def _unit(plan: Plan) -> str:
-    if plan.unit == "person":
-        return f"One person, with all their rows at up to {counted(plan.sites_per_person, 'site')}."
-    return "One row of the data." if plan.unit == "record" else "One site, with all its data."
-
-
-def _trust(plan: Plan) -> str:
-    return {
-        "local": (
-            "Local. Each site adds its own noise and trusts nobody. The server sees each noisy"
-            " update."
-        ),
-        "distributed": (
-            "Distributed. Each site adds a share of the noise, and the server sees only the sum."
-            " Secure aggregation was simulated as an ideal sum. The guarantee holds with at most"
-            f" {counted(plan.colluders, 'curious site')} in collusion and"
-            f" {counted(plan.dropouts, 'dropout')}; a round with more dropouts is not released."
-        ),
-        "central": (
-            "Central. A trusted server sees the sites' updates without noise, and adds noise to"
-            " their sum."
-        ),
-    }[plan.trust] + " Observers are curious, but follow the protocol."
-
-
-def _sampling(plan: Plan) -> str:
-    inside = (
-        ""
-        if plan.unit == "client"
-        else f"Each {plan.unit} joins each batch independently (Poisson sampling). "
-    )
+def _participation(plan: Plan) -> str:
     if plan.client_sample_rate < 1:
-        return (
-            f"{inside}Each site joins each round in secret, with chance"
-            f" {plan.client_sample_rate:.4g}."
-        )
+        return f"Each site joins each round in secret, with chance {plan.client_sample_rate:.4g}."
     if plan.schedule:
         return (
-            f"{inside}{plan.clients_per_round:,} sites take part in each round. The schedule is"
-            " public, and no privacy is credited to it."
+            f"{plan.clients_per_round:,} sites take part in each round. The schedule is public, and"
+            " no privacy is credited to it."
         )
-    return f"{inside}Every site takes part in every round."
+    return "Every site takes part in every round."
 
 
 def _preprocessing(run: RunReport) -> str:
-    estimated = sum(code.estimated for code in run.training.codes)
-    if not run.plan.preprocessing:
+    if not (counts := run.plan.preprocessing):
         return "Nothing was learned from the private rows before training."
-    worst = run.ledger.guarantee(run.ledger.accounts[run.ledger.by_exposure()[0]], "public")
+    estimated = sum(code.estimated for code in run.training.codes)
     return (
-        f"Ranges or categories of {counted(estimated, 'column')} were estimated from"
-        f" {counted(run.plan.preprocessing.steps, 'noisy histogram')} each, with σ ="
-        f" {run.plan.preprocessing.noise_multiplier:.4g}. The ε above includes this; training alone"
-        f" has ε = {rounded_up(worst.training_epsilon)}."
+        f"Ranges or categories of {counted(estimated, 'column')} were estimated from up to"
+        f" {counted(counts.passes, 'noisy histogram')} each, with σ ="
+        f" {counts.noise_multiplier:.4g}. The ε above includes this; training alone has ε ="
+        f" {rounded_up(run.ledger.worst_guarantee().training_epsilon)}."
     )
+
+
+def _evaluation(run: RunReport) -> str:
+    if not (counts := run.plan.evaluation):
+        if run.schema.public_data:
+            return "The data is public, so its measurements are exact and cost nothing."
+        return "No count of the held-out rows was released."
+    released = f"The held-out rows were counted once, with σ = {counts.noise_multiplier:.4g}."
+    if UNITS[run.plan.unit].is_whole_site:
+        return f"{released} They belong to their sites, so the ε above includes this."
+    epsilon = rounded_up(run.ledger.worst_guarantee().held_out_epsilon)
+    return f"{released} They are in no other release, and have ε = {epsilon}."
 
 
 def _guarantee(run: RunReport, analysis: Analysis) -> list[tuple[str, str]]:
     plan, second = run.plan, analysis.independent
-    clipped = "site's whole update" if plan.unit == "client" else f"{plan.unit}'s gradient"
     composition = (
         "All rounds are composed together"
         if plan.budget == "whole-run"
@@ -110,13 +88,16 @@ def _guarantee(run: RunReport, analysis: Analysis) -> list[tuple[str, str]]:
         (
             "As Gaussian DP",
             (
-                f"μ = {rounded_up(analysis.mu)} up to a slack of 1e-10, which overstates error"
+                f"μ = {rounded_up(analysis.mu)} at every site, up to a slack of 1e-10. That overstates error"
                 f" rates by at most {analysis.mu_regret:.1g}. No attack's true positive rate"
                 " exceeds its false positive rate by more than"
                 f" {percent(analysis.advantage, up=True)}."
             ),
         ),
-        ("Unit of privacy", _unit(plan)),
+        (
+            "Unit of privacy",
+            UNITS[plan.unit].definition.format(sites=counted(plan.sites_per_person, "site")),
+        ),
         (
             "Adjacency",
             (
@@ -124,15 +105,9 @@ def _guarantee(run: RunReport, analysis: Analysis) -> list[tuple[str, str]]:
                 " for other data counts as two such changes."
             ),
         ),
-        ("Trust model", _trust(plan)),
-        ("Sampling", _sampling(plan)),
-        (
-            "Mechanism",
-            (
-                f"Each {clipped} is clipped to norm {plan.clip_norm:g}, and Gaussian noise is added"
-                f" to the sum, over {plan.rounds:,} rounds."
-            ),
-        ),
+        ("Trust model", f"{plan.trust.describe()} Observers are curious, but follow the protocol."),
+        ("Participation", f"{_participation(plan)} There are {counted(plan.rounds, 'round')}."),
+        ("Mechanism", plan.mechanism.describe(plan.unit)),
         (
             "Randomness",
             (
@@ -156,6 +131,7 @@ def _guarantee(run: RunReport, analysis: Analysis) -> list[tuple[str, str]]:
             ),
         ),
         ("Preprocessing", _preprocessing(run)),
+        ("Evaluation", _evaluation(run)),
         (
             "Query model",
             (
@@ -166,8 +142,8 @@ def _guarantee(run: RunReport, analysis: Analysis) -> list[tuple[str, str]]:
         (
             "Side channels",
             (
-                "Running time, memory use and error messages are not protected. All sites were"
-                " simulated by one operator, who holds all the data."
+                "Running time and memory use are not protected. All sites were simulated by one"
+                " operator, who holds all the data and alone sees any message about a row."
             ),
         ),
         (
@@ -194,14 +170,14 @@ def _method(run: RunReport) -> list[tuple[str, str]]:
     inputs = (
         f"the columns {', '.join(names[:_MOST_COLUMNS])}{more}"
         if names
-        else f"arrays of shape {run.training.input_shape}"
+        else f"arrays of shape {run.schema.record_shape}"
     )
     return [
         (
             "Data",
             (
                 f"{about.data}, at {counted(len(plan.clients), 'site')}. The model predicts"
-                f" {about.label} ({len(about.classes)} classes) from {inputs}."
+                f" {run.schema.task.describe()} from {inputs}."
             ),
         ),
         (
@@ -214,8 +190,8 @@ def _method(run: RunReport) -> list[tuple[str, str]]:
         (
             "Training",
             (
-                f"FedAvg; learning rate {plan.learning_rate:g}, momentum {plan.momentum:g}, server"
-                f" learning rate {plan.server_learning_rate:g}."
+                f"FedAvg; learning rate {plan.mechanism.learning_rate:g}, momentum"
+                f" {plan.mechanism.momentum:g}, server learning rate {plan.server_learning_rate:g}."
             ),
         ),
         ("Run", f"{about.run_id}, started {about.started}."),

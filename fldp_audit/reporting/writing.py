@@ -1,7 +1,10 @@
-"""A report as a file."""
+"""A report as a file, in the edition that may be published or the confidential one."""
 
+import logging
 import re
 from base64 import b64encode
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +12,14 @@ from fldp_audit.common import serial
 from fldp_audit.common.atomic import write_atomically
 from fldp_audit.common.errors import Refusal, unknown
 from fldp_audit.presentation.plain_text import visible
-from fldp_audit.reporting.report import Report, build_report
+from fldp_audit.reporting.report import Report, build_report, with_measurements
+from fldp_audit.store.folder import RunFolder
+from fldp_audit.store.shared import SharedFolder, holds_run
+
+logger = logging.getLogger(__name__)
 
 FORMATS = "html", "md", "pdf", "json"
+_PARTS = "shared", "private"
 _TEMPLATES = Path(__file__).with_name("templates")
 # What Markdown acts on anywhere, at the start of a block, and in a bare web or mail address.
 _MARKDOWN = re.compile(r"[\\`*_\[\]|~$#!{}]|^[-+=]|(?<=\d)[.)](?= )|:(?=/|\w+:)|(?<=www)\.|@")
@@ -28,13 +36,14 @@ def render(report: Report, format: str) -> bytes | str:
     # These are slow to import, and JSON and `recheck` do without.
     import jinja2
 
-    from fldp_audit.reporting.document import document, title_of
+    from fldp_audit.reporting.document import CONFIDENTIAL, document, title_of
 
     blocks, title = list(document(report)), title_of(report)
+    mark = CONFIDENTIAL if report.edition == "confidential" else ""
     if format == "pdf":
         from fldp_audit.reporting.pdf import render_pdf
 
-        return render_pdf(blocks, title)
+        return render_pdf(blocks, title, mark)
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_TEMPLATES),
         autoescape=format == "html",
@@ -47,26 +56,79 @@ def render(report: Report, format: str) -> bytes | str:
         "base64": lambda content: b64encode(content).decode(),
         "kind": lambda block: type(block).__name__,
     }
-    return templates.get_template(f"report.{format}.jinja").render(blocks=blocks, title=title)
+    return templates.get_template(f"report.{format}.jinja").render(
+        blocks=blocks, title=title, mark=mark
+    )
+
+
+def _confidential(public: Report, folders: Sequence[str | Path]) -> Report:
+    if all(run.schema.public_data for run in public.runs):
+        return public
+    runs = [
+        run if run.schema.public_data else with_measurements(run, RunFolder(folder).private)
+        for run, folder in zip(public.runs, folders, strict=True)
+    ]
+    return replace(public, edition="confidential", runs=runs)
+
+
+def _write(report: Report, format: str, path: Path) -> Path:
+    content, secret = render(report, format), report.edition == "confidential"
+    path.parent.parent.mkdir(parents=True, exist_ok=True)
+    path.parent.mkdir(0o700 if secret else 0o777, exist_ok=True)
+    write_atomically(path, content, owner_only=secret)
+    return path
+
+
+def _refuse_target(path: Path, *, confidential: bool) -> None:
+    """A report never replaces other files, nor a confidential one a report that may be published."""
+    target, is_report = path.resolve(), path.suffix.lower()[1:] in ("", *FORMATS)
+    part = next((p for p in target.parents if holds_run(p.parent) and p.name in _PARTS), None)
+    is_own = part and part.name == "private" and target.parent == part and path.stem == "report"
+    if path.is_dir() or (part and not is_own) or (path.exists() and not is_report):
+        raise Refusal(f"The report would replace {path}, which is no report. Choose another --out.")
+    if confidential and holds_run(target.parent) and path.stem == "report":
+        raise Refusal(
+            f"{path} is the place of the report that may be published. Choose another --out."
+        )
 
 
 def write_report(
-    *folders: str | Path, format: str | None = None, out: str | Path | None = None
+    *folders: str | Path,
+    format: str | None = None,
+    out: str | Path | None = None,
+    confidential: bool = False,
+    disjoint: bool = False,
 ) -> Path:
-    """Write the report on one or more runs. By default it is `report.html` in the only run's folder."""
+    """Write the report on one or more runs, and return its path.
+
+    It may be published, unless `confidential` asks for the full edition with the measurements on
+    real rows. By default it is `report.html` in the only run's folder or else here, or in `private/`
+    below that. `disjoint` is your word that no unit is in two of the runs.
+
+    >>> write_report("runs/heart", format="pdf")  # doctest: +SKIP
+    """
     suffix = Path(out).suffix.lower()[1:] if out else ""
     format = format or (suffix if suffix in FORMATS else "html")
     if format not in FORMATS:
         raise unknown("format", format, FORMATS)
-    path = Path(out) if out else Path(folders[0] if len(folders) == 1 else ".", f"report.{format}")
-    kept = [Path(folder, part).resolve() for folder in folders for part in ("shared", "private")]
-    if (
-        path.is_dir()
-        or any(part in path.resolve().parents for part in kept)
-        or (path.exists() and suffix not in ("", *FORMATS))
-    ):
-        raise Refusal(f"The report would replace {path}, which is no report. Choose another --out.")
-    content = render(build_report(*folders), format)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, content)
-    return path
+    home = Path(folders[0]) if len(folders) == 1 and holds_run(Path(folders[0])) else Path()
+    path = Path(out) if out else (home / "private" if confidential else home) / f"report.{format}"
+    _refuse_target(path, confidential=confidential)
+    opened = [SharedFolder(folder) for folder in folders]
+    for folder, shared in zip(folders, opened, strict=True):
+        if shared.format == 1 and not shared.manifest.schema.public_data:
+            logger.warning(
+                "%s is from release 0.1.0, and its shared/ holds unprotected figures. Its owner can"
+                " replace them with: fldp-audit upgrade",
+                folder,
+            )
+    report = build_report(opened, disjoint=disjoint)
+    return _write(_confidential(report, folders) if confidential else report, format, path)
+
+
+def write_editions(folders: Sequence[Path], home: Path) -> tuple[Path, Path | None]:
+    """`home/report.html`, and `home/private/report.html` unless all the data is public."""
+    public = build_report([SharedFolder(folder) for folder in folders])
+    path = _write(public, "html", home / "report.html")
+    full = _confidential(public, folders)
+    return path, None if full is public else _write(full, "html", home / "private/report.html")

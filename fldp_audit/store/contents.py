@@ -1,53 +1,57 @@
-"""What a run folder's JSON files hold, besides the ledger and the findings."""
+"""The JSON files of a run folder, and the type of each. A change to any of them needs a new format."""
 
-import platform
-from dataclasses import dataclass
-from datetime import UTC, datetime
-from importlib.metadata import version
-from pathlib import PurePath
-from typing import TYPE_CHECKING, Any
-from uuid import uuid4
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar
 
-from fldp_audit.common import serial
-from fldp_audit.data.column_code import ColumnCode
-from fldp_audit.federation.plan import Plan
-from fldp_audit.study import Disclosure, Study
+from fldp_audit.findings import Audit, RealRowResults
+from fldp_audit.privacy.ledger import Ledger
+from fldp_audit.privacy.plan import Plan
+from fldp_audit.schema import Codes, Schema
+from fldp_audit.study import Disclosure
 
-if TYPE_CHECKING:
-    from fldp_audit.data.dataset import Dataset
+FORMAT = 2
 
-FORMAT = 1
-
-_PACKAGES = "fldp-audit", "torch", "numpy", "scipy", "opacus", "prv-accountant", "scikit-learn"
+Content = TypeVar("Content")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Description:
-    """The public facts of a run. Paths are cut to their last part."""
+    """The settings of a run as the user gave them. Paths are cut to their last part."""
 
     run_id: str
     started: str
     data: str
     model: str
-    label: str
-    classes: list[str]
-    options: dict[str, Any]  # those that the user set
+    options: dict[str, Any]
     disclosure: Disclosure
     versions: dict[str, str]
+    first_format: int = FORMAT  # that of the release which began the run
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """All that is fixed before any row is used."""
+
     description: Description
+    schema: Schema
     plan: Plan
     format: int = FORMAT
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What the server worked out from the releases, besides the model."""
+
+    codes: Codes
+    parameters: int
+    held_out_tallies: list[float] | None  # noisy, and None if the plan paid for none
 
 
 @dataclass(frozen=True)
 class Origin:
     """Private: it has paths, and a hash of data can confirm a guess at that data."""
 
-    study: Study
+    settings: dict[str, Any]
     data_fingerprint: str
     split_fingerprint: str
     model_fingerprint: str
@@ -55,55 +59,43 @@ class Origin:
 
 @dataclass(frozen=True)
 class Score:
-    """On held-out rows, which the guarantee does not cover."""
-
     round: int
-    accuracy: float
-    loss: float
+    metrics: dict[str, float]
 
 
-@dataclass
-class Checkpoint:
-    codes: tuple[ColumnCode, ...]
-    history: list[Score]
-    kept_rounds: list[int]
-    seconds: float
+@dataclass(kw_only=True)
+class Measurements:
+    """Exact, and paid for by no ledger."""
+
+    test_rows: int
+    site_names: list[str]  # as their owner knows them
+    history: list[Score] = field(default_factory=list)  # on held-out rows
+    kept_rounds: list[int] = field(default_factory=list)
+    seconds: float = 0.0
 
 
 @dataclass(frozen=True)
-class Outcome:
-    history: list[Score]
-    test_rows: int
-    codes: tuple[ColumnCode, ...]
-    input_shape: tuple[int, ...]
-    parameters: int
+class File(Generic[Content]):
+    name: str
+    kind: type[Content]
+    when_absent: str = ""  # {} is the run folder
+    from_real_rows: bool = False  # so it may be in `shared/` only if the data is public
 
-    @property
-    def accuracy(self) -> float:
-        return self.history[-1].accuracy
-
-
-def model_name(study: Study) -> str:
-    return PurePath(study.model).name if isinstance(study.model, str) else "a model from Python"
+    def numbered(self, number: int) -> "File[Content]":
+        """Where an earlier version is kept."""
+        return replace(self, name=self.name.replace(".json", f"-{number}.json"))
 
 
-def describe(study: Study, dataset: "Dataset") -> Description:
-    data = PurePath(study.data).name if isinstance(study.data, str | PurePath) else "data in memory"
-    values = {
-        option.name: getattr(study, option.name)
-        for option in Study.options()
-        if option.name not in ("data", "model", "scheduler")
-    }
-    options = {name: value for name, value in values.items() if value != getattr(Study(), name)}
-    return Description(
-        run_id=uuid4().hex,
-        started=datetime.now(UTC).isoformat(timespec="seconds"),
-        data=data,
-        model=model_name(study),
-        label=dataset.label_name,
-        classes=dataset.labels.keys,
-        options=serial.plain(options),
-        disclosure=study.disclosure,
-        versions={"python": platform.python_version()}
-        | {name: version(name) for name in _PACKAGES},
-    )
+_UNFINISHED = "Training has not finished. Go on with: fldp-audit train --resume --out {}"
+_OWNER_ONLY = "Only the data owner can do this: the private part of {} is missing."
+
+MANIFEST = File("run.json", Manifest)
+LEDGER = File("ledger.json", Ledger)
+OUTCOME = File("training.json", Outcome, _UNFINISHED)
+AUDIT = File("audit.json", Audit, "The run has not been audited. Run: fldp-audit audit {}")
+ORIGIN = File("study.json", Origin, _OWNER_ONLY, from_real_rows=True)
+MEASUREMENTS = File("measurements.json", Measurements, _OWNER_ONLY, from_real_rows=True)
+ATTACKS = File("attacks.json", RealRowResults, from_real_rows=True)
+FILES: tuple[File[Any], ...] = MANIFEST, LEDGER, OUTCOME, AUDIT, ORIGIN, MEASUREMENTS, ATTACKS
+
+MODEL_FILE = "model.safetensors"

@@ -9,15 +9,15 @@ from numpy.typing import NDArray
 from fldp_audit.accountants import TradeOff, limits
 from fldp_audit.auditing.estimators.independent import Tally
 from fldp_audit.auditing.estimators.scores import Scores
-from fldp_audit.auditing.findings import CONFIDENCE, FALSE_ALARM_RATE, Verdict
 from fldp_audit.common.errors import Refusal
 from fldp_audit.data import loading
 from fldp_audit.data.dataset import Categories
 from fldp_audit.data.tables.cells import Cells
 from fldp_audit.data.tables.columns import ColumnReader
 from fldp_audit.data.tables.roles import rows_with
+from fldp_audit.findings import CONFIDENCE, FALSE_ALARM_RATE, Verdict
 from fldp_audit.presentation.rounding import rounded_up
-from fldp_audit.study import ColumnFacts, Study
+from fldp_audit.study import ColumnFacts, DataOptions
 from fldp_audit.surveys import mechanisms
 from fldp_audit.surveys.mechanisms import Mechanism
 
@@ -77,8 +77,8 @@ def audit_mechanism(mechanism: Mechanism, share: float = 1.0) -> tuple[float, Ve
 
 
 def _column(data: Any, column: str | None, is_number: bool) -> NDArray[np.floating]:
-    study = Study(data=data)
-    cells = None if loading.is_built_in(study) else loading.read(study)
+    options = DataOptions(data=data)
+    cells = None if options.is_built_in else loading.read(options)
     if not isinstance(cells, Cells) or not column:
         raise Refusal("A survey of your own data needs a table, and --column.")
     name, is_pair, value = column.partition("=")

@@ -12,8 +12,8 @@ import numpy as np
 from scipy import stats
 
 from fldp_audit.accountants import SampledGaussian
-from fldp_audit.auditing.findings import Check
 from fldp_audit.common.arrays import Floats, Indices
+from fldp_audit.findings import Check
 
 _WHY = (
     "The accounting assumes Poisson sampling, in which each record joins each batch by a coin of"

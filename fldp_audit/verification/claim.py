@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from fldp_audit.accountants import PrvAccountant, SampledGaussian, limits
-from fldp_audit.auditing.findings import Check
 from fldp_audit.common.errors import Refusal
+from fldp_audit.findings import Check
 from fldp_audit.presentation.rounding import rounded_down
 
 MAX_RECORDS = 1_000_000

@@ -17,8 +17,8 @@ from fldp_audit.auditing.estimators.one_run import (
     steinke_epsilon,
 )
 from fldp_audit.auditing.estimators.scores import Scores
-from fldp_audit.auditing.findings import Finding
-from fldp_audit.auditing.verdicts import detectable_shortfall, roc_of
+from fldp_audit.auditing.power import detectable_shortfall, roc_of
+from fldp_audit.findings import CanaryFinding
 from fldp_audit.presentation.rounding import rounded_down
 from fldp_audit.verification.claim import Claim
 from fldp_audit.verification.diagnosis import strength
@@ -40,11 +40,12 @@ def round_curve(mechanism: SampledGaussian, group: int) -> TradeOff:
     return group_signal(mechanism, group, mechanism.steps).curve(mechanism.steps)
 
 
-def _finding(name: str, played: Played, claim: Claim, violation: bool, summary: str) -> Finding:
+def _finding(
+    name: str, played: Played, claim: Claim, violation: bool, summary: str
+) -> CanaryFinding:
     scores, present = played.truth
-    finding = Finding(
+    finding = CanaryFinding(
         attack=name,
-        family="canary",
         observer="server",
         summary=summary,
         violation=violation,
@@ -61,9 +62,9 @@ def _finding(name: str, played: Played, claim: Claim, violation: bool, summary: 
 
 def against_mechanism(
     name: str, played: Played, claim: Claim, mechanism: SampledGaussian, error: float
-) -> Finding:
+) -> CanaryFinding:
     group = played.placement.group if played.placement else 1
-    refuted = Bets.of(*played.truth).room_left(round_curve(mechanism, group), error) < 1
+    refuted = Bets.of(*played.truth).refutes(round_curve(mechanism, group), error)
     return _finding(
         name,
         played,
@@ -74,19 +75,19 @@ def against_mechanism(
 
 
 def with_mechanism_bound(
-    finding: Finding,
+    finding: CanaryFinding,
     played: Played,
     claim: Claim,
     mechanism: SampledGaussian,
     error: float,
     alarm: float,
-) -> Finding:
+) -> CanaryFinding:
     """Adds the least ε of any noise that the scores leave possible, and what would have been caught."""
     assert played.placement
     bets, group = Bets.of(*played.truth), played.placement.group
     measured = mechanism.noise_multiplier / max(strength(played, mechanism), 1e-3)
     refuted = least_refuted_noise(
-        lambda sigma: bets.room_left(
+        lambda sigma: bets.margin(
             round_curve(replace(mechanism, noise_multiplier=sigma), group), error
         ),
         1.05 * measured,
@@ -101,7 +102,7 @@ def with_mechanism_bound(
         curve = group_signal(replace(mechanism, noise_multiplier=noise), group, steps_seen).curve(
             steps_seen
         )
-        return Bets.unlucky(curve, bets.canaries).room_left(stated, alarm) < 1
+        return Bets.unlucky(curve, bets.canaries).refutes(stated, alarm)
 
     return replace(
         finding,
@@ -127,7 +128,9 @@ def _gaussian_guesses(mu: float, canaries: int, runs: int) -> list[Guesses]:
     ]
 
 
-def against_claim(name: str, played: Played, claim: Claim, error: float, alarm: float) -> Finding:
+def against_claim(
+    name: str, played: Played, claim: Claim, error: float, alarm: float
+) -> CanaryFinding:
     """Assumes nothing about the function, but that its runs do not see each other's records."""
     scores, present = played.truth
     guesses = guesses_of(scores, present)

@@ -4,17 +4,15 @@ import math
 import time
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from fldp_audit.accountants import SampledGaussian, limits
-from fldp_audit.auditing.findings import CONFIDENCE, FALSE_ALARM_RATE, Audit, Check, Finding
-from fldp_audit.auditing.verdicts import conclude
 from fldp_audit.common.arrays import Floats
 from fldp_audit.common.progress import Progress, quiet
 from fldp_audit.engine.threads import on_one_core
+from fldp_audit.findings import CONFIDENCE, FALSE_ALARM_RATE, Audit, CanaryFinding, Check, conclude
 from fldp_audit.verification import diagnosis, judging
 from fldp_audit.verification.batches import BatchLog
 from fldp_audit.verification.claim import Claim, check_accounting
@@ -50,7 +48,7 @@ class _Examination:
             self._on_call,
         )
         self.everyone = np.arange(claim.records)
-        self.findings: list[Finding] = []
+        self.findings: list[CanaryFinding] = []
         self.checks: list[Check] = []
         self.table.blank_updates(3)  # to time it, once it has imported what it needs
         self.started = time.monotonic()
@@ -77,7 +75,7 @@ class _Examination:
         fitting = min(share * self.seconds, left) / (self.table.subject.seconds_a_call + _OVERHEAD)
         return max(int(min(fitting, at_most) / (8 if self.is_settled else 1)), 1)
 
-    def note(self, finding: Finding, cause: str | None) -> None:
+    def note(self, finding: CanaryFinding, cause: str | None) -> None:
         self.findings.append(
             replace(finding, summary=f"{finding.summary} {cause}")
             if finding.violation and cause
@@ -322,9 +320,34 @@ def verify(
     )
 
 
-def assert_private(update: Update, **claim: Any) -> Audit:
+def assert_private(
+    update: Update,
+    *,
+    records: int,
+    rounds: int,
+    epsilon: float,
+    delta: float,
+    sample_rate: float | None = None,
+    noise_multiplier: float | None = None,
+    steps_per_round: int | None = None,
+    seconds: float = _SECONDS,
+    false_alarm_rate: float = FALSE_ALARM_RATE,
+    progress: Progress = quiet,
+) -> Audit:
     """`verify` for a test suite. It also fails if the audit was too weak to say anything."""
-    audit = verify(update, **claim)
+    audit = verify(
+        update,
+        records=records,
+        rounds=rounds,
+        epsilon=epsilon,
+        delta=delta,
+        sample_rate=sample_rate,
+        noise_multiplier=noise_multiplier,
+        steps_per_round=steps_per_round,
+        seconds=seconds,
+        false_alarm_rate=false_alarm_rate,
+        progress=progress,
+    )
     if audit.verdict != "no-violation-found":
         raise AssertionError("\n".join([f"{audit.verdict}: {audit.summary}", *audit.problems]))
     return audit

@@ -1,4 +1,4 @@
-"""Finding where a function seems weakest. It only chooses where canaries go, and proves nothing."""
+"""CanaryFinding where a function seems weakest. It only chooses where canaries go, and proves nothing."""
 
 from dataclasses import dataclass, field
 

@@ -1,6 +1,6 @@
 """Each test that a score is at chance allows 4.5 standard errors."""
 
-from dataclasses import fields, replace
+from dataclasses import fields
 from importlib.metadata import EntryPoint
 
 import numpy as np
@@ -8,12 +8,14 @@ import pytest
 import torch
 
 import fldp_audit
-from fldp_audit.attacks import ClientView, PublicView, registry
+from fldp_audit.attacks import ClientView, MembershipAttack, PublicView, registry
 from fldp_audit.attacks.views import view_of
-from fldp_audit.auditing import membership
-from fldp_audit.federation.plan import ClientPlan, Plan
-from fldp_audit.federation.rounds import Federations
-from fldp_audit.federation.watching import KeptRound, Watcher
+from fldp_audit.auditing import shadow_models
+from fldp_audit.federation.transcript import Coverage, KeptRound
+from fldp_audit.privacy.mechanisms import ClientPlan, DpSgd
+from fldp_audit.privacy.plan import Plan
+from fldp_audit.privacy.trust import Distributed, Local
+from fldp_audit.sites.local_training import StackedClients
 
 ATTACKS = {"loss", "lira", "lira-offline", "rmia", "loss-change", "gradient-alignment", "learned"}
 
@@ -21,8 +23,8 @@ ATTACKS = {"loss", "lira", "lira-offline", "rmia", "loss-change", "gradient-alig
 @pytest.fixture
 def attacked(tmp_path, monkeypatch):
     """Random labels on random rows, so that all that a model learns is who was in it."""
-    monkeypatch.setattr(fldp_audit.api, "write_report", lambda _: None)
-    monkeypatch.setattr(membership, "_MOST_SHADOWS", 16)
+    monkeypatch.setattr("fldp_audit.api.runs.rewrite_reports", lambda _: None)
+    monkeypatch.setattr(shadow_models, "_MOST_SHADOWS", 16)
     random = np.random.default_rng(0)
     data = random.standard_normal((1000, 300), np.float32), random.integers(0, 4, 1000)
 
@@ -30,12 +32,8 @@ def attacked(tmp_path, monkeypatch):
         run = fldp_audit.train(
             data=data,
             out=tmp_path / "run",
-            clients=5,
-            rounds=4,
-            test_share=0.4,
-            local_steps=2,
-            batch_size=60,
-            **options,
+            **{"clients": 5, "rounds": 4, "test_share": 0.4, "local_steps": 2, "batch_size": 60}
+            | options,
         )
         return fldp_audit.audit(run.folder, data=data, attack=name, audit_seconds=600).findings
 
@@ -69,33 +67,29 @@ def test_every_attack_is_at_chance_where_nothing_leaks(attacked):
 
 
 @pytest.mark.parametrize("trust", ["local", "distributed"])
-def test_every_attack_stays_under_the_guarantees_curve(attacked, trust, monkeypatch):
-    if trust != "local":
-        monkeypatch.setattr(
-            fldp_audit,
-            "train",
-            lambda train=fldp_audit.train, **options: train(**options | {"local_steps": 1}),
-        )
-    for finding in attacked(epsilon=4, trust=trust):
+def test_every_attack_stays_under_the_guarantees_curve(attacked, trust):
+    for finding in attacked(epsilon=4, trust=trust, local_steps=2 if trust == "local" else 1):
         rate = finding.membership.rates[0]
         assert rate.interval[0] < rate.allowed < 0.2
 
 
-def test_scores_do_not_change_with_the_hidden_truth(attacked, monkeypatch):
-    judge, agreed = membership._judge, []
+def test_nothing_but_the_rows_tells_an_attack_who_was_a_member(attacked, monkeypatch):
+    class Positional(MembershipAttack):
+        name, observers, shadows_needed = "positional", ("public",), 2
 
-    def judge_twice(run, name, attack, view, knowledge, candidates):
-        lie = replace(candidates, is_member=~candidates.is_member)
-        true, false = (
-            judge(run, name, attack, view, replace(knowledge, _remembered={}), each)
-            for each in (candidates, lie)
-        )
-        agreed.append(true[0].auc + false[0].auc == pytest.approx(1))
-        return true
+        def scores(self, view, knowledge):
+            return clue(knowledge).astype(float)
 
-    monkeypatch.setattr(membership, "_judge", judge_twice)
-    attacked(no_privacy=True)
-    assert agreed == [True] * 10
+    clues = [
+        lambda known: np.arange(len(known.labels)),
+        lambda known: np.arange(len(known.labels)) % 2,
+        lambda known: known.sites,
+        lambda known: known.shadows.included[0],
+    ]
+    monkeypatch.setattr(registry, "_BUILT_IN", [Positional])
+    for clue in clues:  # noqa: B007
+        (finding,) = attacked("positional", no_privacy=True, resume=True)
+        assert abs(finding.auc - 0.5) < 4.5 / np.sqrt(3 * finding.trials)
 
 
 def test_a_view_holds_only_what_its_observer_sees():
@@ -103,12 +97,11 @@ def test_a_view_holds_only_what_its_observer_sees():
         ClientPlan(name, units, 1.0, 1, 0.0) for name, units in zip("abc", (1, 2, 5), strict=True)
     )
     plan = Plan(
-        trust="distributed",
+        trust=Distributed(),
         unit="record",
         clients=clients,
         rounds=1,
-        learning_rate=1,
-        clip_norm=1,
+        mechanism=DpSgd(learning_rate=1, clip_norm=1),
         delta=1e-5,
     )
 
@@ -132,26 +125,25 @@ def test_a_view_holds_only_what_its_observer_sees():
 )
 def test_what_is_kept_has_a_limit(parameters, rounds, clients):
     plan = Plan(
-        trust="local",
+        trust=Local(),
         unit="record",
         clients=(ClientPlan("a", 1, 1.0, 1, 1.0),) * 1000,
         rounds=500,
-        learning_rate=1,
-        clip_norm=1,
+        mechanism=DpSgd(learning_rate=1, clip_norm=1),
         delta=1e-5,
     )
-    watcher = Watcher.within_limits(plan, parameters)
-    assert (len(watcher.rounds), watcher.most_clients) == (rounds, clients)
+    coverage = Coverage.within_limits(plan, parameters)
+    assert (len(coverage.rounds), coverage.most_clients) == (rounds, clients)
 
 
 def test_shadows_train_as_the_target_did(attacked, monkeypatch):
-    seen, build = [], Federations.__init__
+    seen, build = [], StackedClients.__init__
 
     def spy(federations, clients, holdings, *rest):
         seen.append((clients.plan, {len(own) for own in holdings}))
         build(federations, clients, holdings, *rest)
 
-    monkeypatch.setattr(Federations, "__init__", spy)
+    monkeypatch.setattr(StackedClients, "__init__", spy)
     attacked("rmia", epsilon=3)
     (plan, sizes), *shadows = seen
     assert shadows
@@ -165,6 +157,6 @@ def test_a_plug_in_attack_runs_by_its_name(attacked, monkeypatch):
         "entry_points",
         lambda group: [EntryPoint("entropy", "entropy_attack:EntropyAttack", group)],
     )
-    (finding,) = attacked("entropy", no_privacy=True, learning_rate=0.5)
+    (finding,) = attacked("entropy", no_privacy=True, model="mlp", learning_rate=0.3, rounds=60)
     assert (finding.attack, finding.observer) == ("entropy", "public")
-    assert finding.auc > 0.52
+    assert finding.auc > 0.5 + 4.5 / np.sqrt(3 * finding.trials)

@@ -11,7 +11,7 @@ from fldp_audit.auditing import properties
 
 @pytest.fixture
 def inferred(tmp_path, monkeypatch):
-    monkeypatch.setattr(fldp_audit.api, "write_report", lambda _: None)
+    monkeypatch.setattr("fldp_audit.api.runs.rewrite_reports", lambda _: None)
     monkeypatch.setattr(properties, "_MOST_TRIALS", 100)
     random = np.random.default_rng(0)
     group, rows = random.random(20_000) < 0.35, random.standard_normal((2, 20_000))

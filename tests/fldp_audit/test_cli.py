@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from fldp_audit import Study
 from fldp_audit.cli import main
 from fldp_audit.engine.randomness import SecureRandom
+from fldp_audit.study.options import PARTS
 
 STEPS = "--sample-rate", 0.01, "--steps", 1000, "--delta", 1e-5
 SMALL = "--data", "breast-cancer", "--rounds", 5
@@ -84,6 +84,8 @@ def test_a_violation_exits_with_3(cli, tmp_path, monkeypatch):
             "audit", tmp_path / "run", "--attack", "canary", "--audit-seconds", 0.5, status=3
         ).stdout
     )
+    monkeypatch.undo()
+    assert "still stands" in cli("audit", tmp_path / "run", "--attack", "loss", status=3).stdout
 
 
 def test_a_users_model_may_print_and_run_on_opacus(cli, tmp_path):
@@ -168,7 +170,7 @@ def test_init_writes_a_study_that_runs_and_holds_no_private_value(
     cli("init", clinic_options["data"], "--label", "ILL", "--client-column", "site", "--out", path)
     text = path.read_text()
     assert not [cell for row in clinic[1] for cell in (*row[:2], *row[3:6]) if cell in text]
-    assert all(f"{option.name} = " in text for option in Study.options())
+    assert all(f"{option.name} = " in text for part in PARTS for option in part.flags())
     assert (tomllib.loads(text)["drop"], tomllib.loads(text)["data"]) == (
         ["patient"],
         "../clinic.csv",
@@ -185,7 +187,15 @@ def test_a_sweep_resumes_and_reports_on_all_runs(cli, tmp_path):
     assert again[::2] == first
     assert "All runs together" in (tmp_path / "report.html").read_text()
     cli(*arguments, "2,-1", status=2)
+    assert "--trust was local" in cli(*arguments, "1,2", "--trust", "central", status=2).stderr
     assert not (tmp_path / "epsilon=2").exists()
+
+
+def test_a_sweep_notices_an_option_that_went_back_to_its_default(cli, tmp_path):
+    arguments = "sweep", *SMALL, "--attack", "loss", "--out", tmp_path, "--epsilon", "1,2"
+    cli(*arguments, "--trust", "central")
+    for changed in ["--trust", "local"], []:
+        assert "--trust was central" in cli(*arguments, *changed, status=2).stderr
 
 
 def test_the_accounting_commands(cli, tmp_path):

@@ -65,7 +65,7 @@ def test_a_sweep_runs_on_the_cluster(cluster, tmp_path):
 def test_an_audit_is_complete_although_a_worker_dies(cluster, tmp_path, monkeypatch):
     address, processes = cluster
     monkeypatch.setattr(referee, "_SECONDS", 1e4)
-    monkeypatch.setattr(referee, "_TRIALS", 400_000)
+    monkeypatch.setattr(canaries, "_TRIALS", 400_000)
     monkeypatch.setattr(canaries, "_LARGEST_BLOCK", 5000)
     blocks, honest = [], workers.Workers.map
 

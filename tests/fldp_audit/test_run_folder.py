@@ -16,10 +16,13 @@ import pytest
 import torch
 
 import fldp_audit
-from fldp_audit import Refusal, training
+from fldp_audit import Failure, Refusal
 from fldp_audit.common import atomic
-from fldp_audit.federation.ledger import Ledger
+from fldp_audit.sites.site import Site
+from fldp_audit.store.contents import ATTACKS, AUDIT, MEASUREMENTS
 from fldp_audit.store.folder import RunFolder
+from fldp_audit.store.journal import Journal
+from fldp_audit.store.shared import holds_run
 
 QUICK = {"epsilon": 3, "rounds": 3}
 
@@ -42,6 +45,7 @@ def test_the_shared_part_has_the_model_and_nothing_private(tmp_path, finished):
         ".safetensors",
         ".html",
         ".csv",
+        ".sqlite",
     }
     origin = json.loads((finished.folder / "private/study.json").read_text())
     shutil.rmtree(finished.folder / "private")
@@ -72,35 +76,103 @@ def test_nothing_is_overwritten_and_a_refusal_leaves_nothing(tmp_path, finished,
 def test_a_fault_at_any_write_is_resumed_and_the_ledger_never_lags(
     tmp_path, clinic_options, monkeypatch, fault
 ):
-    monkeypatch.setattr(training, "_SECONDS_BETWEEN_COMMITS", -1)
-    real_sync = os.fsync
+    real_sync, real_commit, real_answer = os.fsync, Journal.sync, Site.answer
     for fatal in count(0, 1 if isinstance(fault, Killed) else 3):
-        out, syncs, shown = tmp_path / f"run{fatal}", count(), []
+        out, syncs, released = tmp_path / f"run{fatal}", count(), {}
 
-        def sync(descriptor, syncs=syncs, fatal=fatal):
+        def sync(_, syncs=syncs, fatal=fatal):
             if next(syncs) == fatal:
                 raise fault
 
+        def commit(journal):  # the fault comes just before it, or just after
+            sync(None)
+            real_commit(journal)
+            sync(None)
+
+        def answer(site, request, released=released):
+            release = real_answer(site, request)
+            earlier = released.setdefault((request.purpose, request.number), release.values)
+            assert earlier.tolist() == release.values.tolist()
+            return release
+
+        monkeypatch.setattr(Site, "answer", answer)
         monkeypatch.setattr(atomic.os, "fsync", sync)
+        monkeypatch.setattr(Journal, "sync", commit)
+        options = clinic_options | QUICK | {"trust": "central"}
         try:
-            fldp_audit.train(
-                out=out,
-                progress=lambda *report, shown=shown: shown.append(report),
-                **clinic_options,
-                **QUICK,
-            )
+            fldp_audit.train(out=out, **options)
             break
         except type(fault):
             pass
         monkeypatch.setattr(atomic.os, "fsync", real_sync)
-        if RunFolder.holds_run(out):
-            paid = RunFolder(out).read(Ledger).rounds_done
-            assert paid >= max((done for _, done, _, note in shown if note), default=0)
-            assert paid == 3 or not (out / "shared/model.safetensors").exists()
-        resumed = fldp_audit.train(out=out, resume=True, **clinic_options, **QUICK)
-        assert all(each.steps == 3 and 2.99 < each.epsilon <= 3 for each in resumed.guarantees)
+        monkeypatch.setattr(Journal, "sync", real_commit)
+        if holds_run(out):
+            with Journal.opened(out / "private") as journal:
+                assert all(map(journal.has_charged, released))
+            assert len(released) == 7 or not (out / "shared/model.safetensors").exists()
+        resumed = fldp_audit.train(out=out, resume=True, **options)
+        assert (resumed.guarantees[-1].steps, len(released)) == (3, 7)
+        assert 2.99 < resumed.epsilon <= 3
         assert not list(out.rglob("*.partial"))
-    assert fatal > 20
+    assert fatal > 30
+
+
+def test_a_run_is_never_trained_again_without_its_ledger(tmp_path, clinic_options):
+    def kill(task, done, total, note):
+        if done == 2:
+            raise Killed
+
+    with pytest.raises(Killed):
+        fldp_audit.train(out=tmp_path / "run", progress=kill, **clinic_options, **QUICK)
+    assert [path.name for path in (tmp_path / "run/shared").iterdir()] == ["run.json"]
+    ledger = tmp_path / "run/private/ledger.sqlite"
+    for damage in lambda: os.truncate(ledger, 5000), lambda: os.truncate(ledger, 0), ledger.unlink:
+        damage()
+        with pytest.raises(Refusal, match=r"ledger\.sqlite is damaged"):
+            fldp_audit.train(out=tmp_path / "run", resume=True)
+
+
+def test_divergence_is_told_only_once_it_is_paid_for(tmp_path):
+    options = {"data": "digits", "model": "mlp", "no_privacy": True, "learning_rate": 1e12}
+    messages = []
+    for _ in range(2):
+        with pytest.raises(Failure, match="diverged in round") as failure:
+            fldp_audit.train(out=tmp_path / "run", resume=True, **options)
+        messages.append(str(failure.value))
+    with Journal.opened(tmp_path / "run/private") as journal:
+        (paid,) = set(journal.totals().values())
+    assert all(f"round {paid}." in message for message in messages)
+
+
+def test_measurements_on_private_rows_cannot_be_written_to_shared(finished):
+    folder = RunFolder(finished.folder)
+    exact = {file: folder.private.read(file) for file in (ATTACKS, MEASUREMENTS)}
+    for file, content in (exact | {AUDIT: finished.audit}).items():
+        with pytest.raises(AssertionError, match="nobody paid"):
+            folder.shared.write(file, content)
+
+
+def test_the_disclosure_is_edited_without_training_again(finished):
+    model = (finished.folder / "shared/model.safetensors").read_bytes()
+    fldp_audit.train(out=finished.folder, resume=True, disclosure={"purpose": "Triage at night"})
+    assert (finished.folder / "shared/model.safetensors").read_bytes() == model
+    for report in finished.report, finished.confidential_report:
+        assert "Triage at night" in report.read_text(encoding="utf-8")
+
+
+def test_a_renamed_column_is_named(clinic_options, finished):
+    path = Path(clinic_options["data"])
+    text = path.read_text()
+    for name, message in ("Age", "'age' is now named 'Age'"), ("years", "Unknown column 'age'"):
+        path.write_text(text.replace("age", name, 1))
+        with pytest.raises(Refusal, match=message):
+            fldp_audit.audit(finished.folder)
+
+
+def test_resuming_notices_an_option_that_went_back_to_its_default(tmp_path):
+    fldp_audit.train(out=tmp_path / "run", data="digits", trust="central", **QUICK)
+    with pytest.raises(Refusal, match="--trust was central, not local"):
+        fldp_audit.train(out=tmp_path / "run", resume=True, trust="local")
 
 
 def test_a_real_kill_and_a_second_process(tmp_path, cli):
@@ -122,11 +194,12 @@ def test_a_real_kill_and_a_second_process(tmp_path, cli):
         [sys.executable, "-m", "fldp_audit", *options], stderr=subprocess.DEVNULL
     )
     try:
-        while process.poll() is None and not list(out.glob("private/checkpoint*")):
+        while process.poll() is None and not list(out.glob("private/rounds/*.safetensors")):
             time.sleep(0.01)
         process.send_signal(signal.SIGSTOP)
-        if process.poll() is None and not (out / "shared/training.json").exists():
-            assert "Another process" in cli(*options, "--resume", status=2).stderr
+        assert process.poll() is None
+        assert not (out / "shared/training.json").exists()
+        assert "Another process" in cli(*options, "--resume", status=2).stderr
     finally:
         process.kill()
         process.wait()
@@ -147,7 +220,9 @@ def test_a_truncated_file_gives_a_clear_error_or_does_not_matter(tmp_path, finis
         except Refusal as refusal:
             assert f"{name} is damaged" in str(refusal)  # noqa: PT017
             needed.add(name)
-    assert set(files) - needed == {Path("private/most-exposed.csv")}
+    assert set(files) - needed == {
+        Path("private", name) for name in ("most-exposed.csv", "report.html", "ledger.sqlite")
+    }
 
 
 def test_changed_data_model_or_settings_are_noticed(tmp_path, clinic_options, finished):

@@ -45,7 +45,10 @@ class Bets:
         right, wrong = canaries / 2 * curve.tpr(fpr), canaries / 2 * fpr
         return cls(canaries, right - 1.2 * np.sqrt(right), wrong + 1.2 * np.sqrt(wrong))
 
-    def room_left(self, curve: TradeOff, error: float) -> float:
+    def refutes(self, curve: TradeOff, error: float) -> bool:
+        return self.margin(curve, error) < 1
+
+    def margin(self, curve: TradeOff, error: float) -> float:
         """Below 1, the curve is refuted. If it holds, that has chance at most `error`."""
         # δ is convex in exp(ε), so a chord lies above it. A negative ε follows by symmetry.
         steep, flat = np.maximum(_SLOPES, 1 / _SLOPES), np.minimum(_SLOPES, 1)

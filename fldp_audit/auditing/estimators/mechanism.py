@@ -16,25 +16,24 @@ from fldp_audit.common.arrays import Floats
 _LEAST_NOISE, _MOST_NOISE = 0.02, 1e4
 
 
-def rooms(rates: Rates, curve: TradeOff) -> Floats:
+def margins(rates: Rates, curve: TradeOff) -> Floats:
     """For each test, how far the curve lets an attack get over how far this one got."""
-    useful, room = rates.tpr > rates.fpr, np.full(len(rates.fpr), np.inf)
+    useful, margin = rates.tpr > rates.fpr, np.full(len(rates.fpr), np.inf)
     chance = special.ndtri(rates.fpr[useful])
-    room[useful] = (special.ndtri(curve.tpr(rates.fpr[useful])) - chance) / (
+    margin[useful] = (special.ndtri(curve.tpr(rates.fpr[useful])) - chance) / (
         special.ndtri(rates.tpr[useful]) - chance
     )
-    return room
+    return margin
 
 
-def room_left(rates: Rates, curve: TradeOff) -> float:
-    """Below 1, the curve is refuted."""
-    return float(rooms(rates, curve).min())
+def refutes(rates: Rates, curve: TradeOff) -> bool:
+    return bool(margins(rates, curve).min() < 1)
 
 
-def least_refuted_noise(room_at: Callable[[float], float], guess: float) -> float | None:
+def least_refuted_noise(margin_at: Callable[[float], float], guess: float) -> float | None:
     """A noise multiplier that the evidence refutes, so that the true one must be smaller."""
     return smallest_passing(
-        room_at, 1 - 1e-9, guess=guess, low=_LEAST_NOISE, high=_MOST_NOISE, tolerance=2e-3
+        margin_at, 1 - 1e-9, guess=guess, low=_LEAST_NOISE, high=_MOST_NOISE, tolerance=2e-3
     )
 
 
@@ -52,11 +51,11 @@ def epsilon_from_rates(rates: Rates, stated: SampledGaussian, delta: float) -> f
     if not (rates.tpr > rates.fpr).any():
         return 0.0
 
-    def room_at(sigma: float) -> float:
-        return room_left(rates, TradeOff.of([replace(stated, noise_multiplier=sigma)]))
+    def margin_at(sigma: float) -> float:
+        return float(margins(rates, TradeOff.of([replace(stated, noise_multiplier=sigma)])).min())
 
     return epsilon_at_noise(
-        stated, least_refuted_noise(room_at, stated.noise_multiplier or 0.3), delta
+        stated, least_refuted_noise(margin_at, stated.noise_multiplier or 0.3), delta
     )
 
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fldp_audit.data.dataset import Categories, Column, Numbers
+from fldp_audit.data.dataset import Categories, Column, Inference, Numbers
 from fldp_audit.data.tables.cells import Cells, as_text
 from fldp_audit.data.tables.dates import DateTexts, Order
 from fldp_audit.data.tables.numbers import Mark, NumberTexts
@@ -19,7 +19,6 @@ _MISSING = pa.array(
 )
 _YES, _NO = {"yes", "y", "true", "t"}, {"no", "n", "false", "f"}
 _LARGEST = float(np.finfo(np.float32).max)
-_SAMPLE = 2000
 
 
 def category_keys(texts: pa.Array) -> pa.Array:
@@ -66,24 +65,50 @@ class _Texts:
     def mostly(self, fitting: NDArray[np.bool_]) -> bool:
         return bool(self.counts[fitting].sum() > 0.5 * self.counts[self.present].sum())
 
+    def rows(self, flagged: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        return np.asarray((flagged & self.present)[self.index])
+
     def first_row(self, flagged: NDArray[np.bool_]) -> int | None:
         flagged = flagged & self.present
         return int(flagged[self.index].argmax()) if flagged.any() else None
 
 
 class ColumnReader:
+    """It notes each choice that it makes from the cells in `inferences`, with the rows behind it.
+
+    Guarantee: two tables that are read in different ways differ in all the evidence of one inference.
+    """
+
     def __init__(
         self, cells: Cells, decimal: Mark | None = None, date_order: Order | None = None
     ) -> None:
         self.cells, self.decimal, self.date_order = cells, decimal, date_order
+        self.inferences: list[Inference] = []
+
+    def _infer(self, name: str, evidence: NDArray[np.bool_], choice: str, remedy: str) -> None:
+        doubt = self.cells.refuse(
+            int(evidence.argmax()), name, f"is one of too few cells that {choice}. {remedy}"
+        )
+        self.inferences.append(Inference(evidence, str(doubt)))
+
+    def _infer_kind(self, name: str, evidence: NDArray[np.bool_], kind: str) -> None:
+        self._infer(
+            name,
+            evidence,
+            f"make this a {kind} column, and the model's shape would give them away",
+            "Mend it, leave the column out with --drop, or give its kind in the study file.",
+        )
 
     @cached_property
-    def _marks_in_file(self) -> set[Mark]:
-        samples = (as_text(cells.slice(0, _SAMPLE)).unique() for cells in self._text_columns())
-        return set().union(*(NumberTexts(sample).settled_marks() for sample in samples))
-
-    def _text_columns(self) -> list[pa.ChunkedArray]:
-        return [cells for cells in self.cells.columns.values() if pa.types.is_string(cells.type)]
+    def _marks_in_file(self) -> dict[Mark, NDArray[np.bool_]]:
+        """The rows that need each decimal mark, in any column."""
+        found = {mark: np.zeros(len(self.cells), bool) for mark in get_args(Mark)}
+        for cells in self.cells.columns.values():
+            if pa.types.is_string(cells.type):
+                texts = _Texts(cells)
+                for mark, needing in NumberTexts(texts.distinct).needing().items():
+                    found[mark] |= texts.rows(needing)
+        return found
 
     def _plain_numbers(self, cells: pa.ChunkedArray) -> NDArray[np.float64] | None:
         """The common case, at the speed of a cast."""
@@ -116,19 +141,24 @@ class ColumnReader:
         row = with_point if with_comma is None else with_comma
         if row is None:  # if cells need both marks, the rarer kind is then reported as wrong
             return max(numbers.fits, key=lambda mark: texts.counts[numbers.fits[mark]].sum())
-        marks = numbers.settled_marks()
+        needing = {mark: texts.rows(each) for mark, each in numbers.needing().items()}
         # Except between semicolons, a lone point is always a decimal point.
         if with_point is not None and self.cells.delimiter != ";":
-            marks.add("point")
-        if with_comma is not None or self.cells.delimiter == ";":
-            marks |= self._marks_in_file
-        if len(marks) == 1:
-            return marks.pop()
-        raise self.cells.refuse(
+            if with_comma is None and not needing["comma"].any():
+                return "point"
+            needing["point"] |= texts.rows(fits_both & numbers.holding("."))
+        if sum(rows.sum() for rows in needing.values()) < len(self.cells) / 2:
+            needing = {mark: rows | self._marks_in_file[mark] for mark, rows in needing.items()}
+        doubt = self.cells.refuse(
             row,
             name,
             "may have decimals or thousands. Say which with --decimal point or --decimal comma.",
         )
+        marks = [mark for mark, rows in needing.items() if rows.any()]
+        if len(marks) != 1:
+            raise doubt
+        self.inferences.append(Inference(needing[marks[0]], str(doubt)))
+        return marks[0]
 
     def _dates(self, name: str, texts: _Texts, dates: DateTexts) -> NDArray[np.float64]:
         orders: tuple[Order, ...] = (self.date_order,) if self.date_order else get_args(Order)
@@ -136,14 +166,17 @@ class ColumnReader:
             (dates.values(order) for order in orders), key=lambda days: np.isnan(days).sum()
         )
         best, other = readings[0], readings[-1]
-        row = texts.first_row(best != other)
-        if row is not None and not np.isnan(other[texts.present]).any():
-            raise self.cells.refuse(
+        row = texts.first_row((best != other) & ~np.isnan(best + other))
+        if row is not None:
+            doubt = self.cells.refuse(
                 row,
                 name,
                 "may be day first or month first. Say which with --date-order day-first or"
                 " month-first.",
             )
+            if not (settling := texts.rows(np.isnan(other))).any():
+                raise doubt
+            self.inferences.append(Inference(settling, str(doubt)))
         return best
 
     def _complete(
@@ -174,27 +207,47 @@ class ColumnReader:
         values = np.array([*(key in _YES | {"1"} for key in categories.keys), np.nan], np.float32)
         return Numbers(values[categories.codes], "yes/no")
 
+    def _as_numbers(self, name: str, texts: _Texts, numbers: NumberTexts) -> Numbers:
+        values = numbers.values(self._mark(name, texts, numbers))
+        return self._numbers(name, self._complete(name, texts, values, "a number"))
+
+    def _as_dates(self, name: str, texts: _Texts, dates: DateTexts) -> Numbers:
+        days = self._complete(name, texts, self._dates(name, texts, dates), "a date")
+        return Numbers(days.astype(np.float32), "date")
+
+    def _of_unknown_kind(self, name: str, texts: _Texts) -> Column:
+        """Numbers need no evidence, since an empty column is read as numbers too."""
+        numbers = NumberTexts(texts.distinct)
+        is_number = numbers.fits["point"] | numbers.fits["comma"]
+        if texts.mostly(is_number) or not texts.present.any():
+            return self._as_numbers(name, texts, numbers)
+        dates = DateTexts(texts.distinct)
+        day_first, month_first = (~np.isnan(dates.values(order)) for order in get_args(Order))
+        if texts.mostly(day_first) or texts.mostly(month_first):
+            self._infer_kind(name, texts.rows(texts.present), "date")
+            return self._as_dates(name, texts, dates)
+        is_answer = np.asarray(pc.is_in(category_keys(texts.distinct), pa.array(_YES | _NO)))
+        categories = categories_of(self.cells.columns[name])
+        if not texts.rows(~is_answer).any():
+            self._infer_kind(name, texts.rows(texts.present), "yes/no")
+            return self._yes_no(name, categories)
+        other_kinds = is_answer, is_number, day_first, month_first
+        for fits_other in [each for each in other_kinds if each.any()] or other_kinds[:1]:
+            self._infer_kind(name, texts.rows(~fits_other), "category")
+        return categories
+
     def read(self, name: str, facts: ColumnFacts) -> Column:
         cells = self.cells.columns[name]
         kind = "category" if facts.categories else facts.kind
         if kind in (None, "number") and (plain := self._plain_numbers(cells)) is not None:
             return self._numbers(name, plain)
-        if kind in (None, "number", "date"):
-            texts = _Texts(cells)
-            if kind != "date":
-                numbers = NumberTexts(texts.distinct)
-                if kind or texts.mostly(numbers.fits["point"] | numbers.fits["comma"]):
-                    values = numbers.values(self._mark(name, texts, numbers))
-                    return self._numbers(name, self._complete(name, texts, values, "a number"))
-            dates = DateTexts(texts.distinct)
-            if kind or any(
-                texts.mostly(~np.isnan(dates.values(order))) for order in get_args(Order)
-            ):
-                days = self._complete(name, texts, self._dates(name, texts, dates), "a date")
-                return Numbers(days.astype(np.float32), "date")
-        categories = categories_of(cells)
-        if kind == "yes/no" or (
-            kind is None and categories.keys and {*categories.keys} <= _YES | _NO
-        ):
-            return self._yes_no(name, categories)
-        return categories
+        if kind == "category":
+            return categories_of(cells)
+        if kind == "yes/no":
+            return self._yes_no(name, categories_of(cells))
+        texts = _Texts(cells)
+        if kind == "number":
+            return self._as_numbers(name, texts, NumberTexts(texts.distinct))
+        if kind == "date":
+            return self._as_dates(name, texts, DateTexts(texts.distinct))
+        return self._of_unknown_kind(name, texts)

@@ -37,11 +37,10 @@ class NumberTexts:
             for mark, grammar in _GRAMMARS.items()
         }
 
-    def settled_marks(self) -> set[Mark]:
-        """The marks that some text needs: "1,5" needs the comma, while "1,234" fits both."""
+    def needing(self) -> dict[Mark, NDArray[np.bool_]]:
+        """The texts that need each mark: "1,5" needs the comma, while "1,234" fits both."""
         point, comma = self.fits["point"], self.fits["comma"]
-        needs: dict[Mark, NDArray[np.bool_]] = {"point": point & ~comma, "comma": comma & ~point}
-        return {mark for mark, needed in needs.items() if needed.any()}
+        return {"point": point & ~comma, "comma": comma & ~point}
 
     def holding(self, character: str) -> NDArray[np.bool_]:
         return np.asarray(pc.match_substring(self.texts, character))

@@ -1,24 +1,28 @@
 """From cells to a data set: which column is the label, the site, the person, or a feature."""
 
+from dataclasses import replace
 from pathlib import PurePath
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fldp_audit.common.errors import Refusal
-from fldp_audit.data.dataset import MAX_CLASSES, Categories, Column, Dataset
-from fldp_audit.data.tables.cells import Cells, name_key
+from fldp_audit.data.dataset import MAX_CLASSES, Categories, Column, Dataset, Inference
+from fldp_audit.data.tables.cells import Cells, as_text, name_key
 from fldp_audit.data.tables.columns import ColumnReader, categories_of, keys_of
+from fldp_audit.data.tables.dates import DateTexts
 from fldp_audit.data.tables.identifiers import identifier_reason
-from fldp_audit.study import ColumnFacts, Study
+from fldp_audit.data.tables.numbers import NumberTexts
+from fldp_audit.study import ColumnFacts, DataOptions
 
 _LABEL_NAMES = "label", "target", "class"
 
 
-def label_column(cells: Cells, study: Study) -> str:
-    if study.label:
-        return cells.find(study.label)
+def label_column(cells: Cells, options: DataOptions) -> str:
+    if options.label:
+        return cells.find(options.label)
     usual = [name for name in cells.columns if name_key(name) in _LABEL_NAMES]
     if len(usual) != 1:
         names = ", ".join(list(cells.columns)[:60])
@@ -39,18 +43,19 @@ def complete_categories(cells: Cells, name: str, role: str) -> Categories:
 def _recode(cells: Cells, name: str, found: Categories, listed: tuple[str, ...]) -> Categories:
     keys = keys_of(listed)
     if len(set(keys)) < len(keys):
-        raise Refusal(f"The study file lists a value of {name!r} twice.")
+        raise Refusal(f"A value of {name!r} is declared twice.")
     places = {key: place for place, key in enumerate(keys)}
     for code, key in enumerate(found.keys):
         if key not in places:
             row = int((found.codes == code).argmax())
-            raise cells.refuse(row, name, "is not among the values that the study file lists.")
+            raise cells.refuse(
+                row, name, "is not among the values that were declared for this column."
+            )
     recoded = np.array([*(places[key] for key in found.keys), -1], np.int32)
     return Categories(recoded[found.codes], list(listed), keys)
 
 
-def read_labels(cells: Cells, name: str, classes: tuple[str, ...] | None) -> Categories:
-    """The classes are treated as public, so none that was found in the data may rest on one row."""
+def read_labels(cells: Cells, name: str, classes: tuple[str, ...]) -> Categories:
     labels = complete_categories(cells, name, "label")
     if classes:
         labels = _recode(cells, name, labels, classes)
@@ -59,33 +64,58 @@ def read_labels(cells: Cells, name: str, classes: tuple[str, ...] | None) -> Cat
             f"The label {name!r} has {len(labels.keys):,} different values; it needs 2 to"
             f" {MAX_CLASSES:,}."
         )
-    lone = np.bincount(labels.codes)[labels.codes] == 1
-    if lone.any() and not classes:
-        raise cells.refuse(
-            int(lone.argmax()),
-            name,
-            "is the only row of its class, which the model's shape would give away. "
-            "Mend it, or list the public classes in the study file: classes = [...].",
-        )
     return labels
 
 
-def _sites(cells: Cells, column: str | None) -> Categories | None:
+def _usual_spellings(cells: Cells, name: str, sites: Categories) -> Categories:
+    """A site is named as most of its rows spell it, and not as its first row happens to."""
+    counts = pc.value_counts(as_text(cells.columns[name])).to_pylist()
+    texts = [each["values"] for each in sorted(counts, key=lambda e: (e["counts"], e["values"]))]
+    usual = dict(zip(keys_of(texts), texts, strict=True))
+    return replace(sites, names=[usual[key] for key in sites.keys])
+
+
+def read_sites(cells: Cells, column: str | None, declared: tuple[str, ...]) -> Categories | None:
     if column:
-        return complete_categories(cells, column, "site")
-    if cells.file_of_row is None:
+        sites = _usual_spellings(cells, column, complete_categories(cells, column, "site"))
+    elif cells.file_of_row is not None:
+        stems = [PurePath(file).stem for file in cells.files]
+        if len(set(keys_of(stems))) < len(stems):
+            raise Refusal(f"Two of these files are for the same site: {', '.join(cells.files)}.")
+        sites = Categories(cells.file_of_row, stems, keys_of(stems))
+    else:
         return None
-    stems = [PurePath(file).stem for file in cells.files]
-    if len(set(keys_of(stems))) < len(stems):
-        raise Refusal(f"Two of these files are for the same site: {', '.join(cells.files)}.")
-    return Categories(cells.file_of_row, stems, keys_of(stems))
+    if not declared:
+        return sites
+    listed = dict(zip(keys_of(declared), declared, strict=True))
+    for key, name in zip(sites.keys, sites.names, strict=True):
+        if key not in listed:
+            raise Refusal(f"The data has the site {name!r}, which --sites does not list.")
+    return replace(sites, names=[listed[key] for key in sites.keys])
+
+
+def _header_is_a_row(cells: Cells, columns: dict[str, Column]) -> list[Inference]:
+    """Column names are published, so a first row of data must not be taken for them."""
+    names = list(columns)
+    is_value = NumberTexts(pa.array(names)).fits["point"]
+    is_value = is_value | ~np.isnan(DateTexts(pa.array(names)).values("day-first"))
+    for place, (key, column) in enumerate(zip(keys_of(names), columns.values(), strict=True)):
+        is_value[place] |= isinstance(column, Categories) and key in column.keys
+    counts_up = names == [name for name in map(str, range(len(cells.columns))) if name in columns]
+    if not cells.files or counts_up or is_value.sum() < max(len(names) / 2, 2):
+        return []
+    doubt = (
+        f"The column names of {cells.files[0]} look like a row of data, and they would be"
+        " published. Put column names above the data."
+    )
+    return [Inference(np.zeros(len(cells), bool), doubt)]
 
 
 def _features(
-    cells: Cells, names: list[str], facts: dict[str, ColumnFacts], study: Study
+    reader: ColumnReader, names: list[str], facts: dict[str, ColumnFacts], keep: tuple[str, ...]
 ) -> dict[str, Column]:
-    reader, columns = ColumnReader(cells, study.decimal, study.date_order), {}
-    kept = {cells.find(name) for name in study.keep}
+    cells, columns = reader.cells, {}
+    kept = {cells.find(name) for name in keep}
     for name in names:
         known = facts.get(name, ColumnFacts())
         column = reader.read(name, known)
@@ -118,23 +148,26 @@ def rows_with(column: Column, name: str, value: str) -> NDArray[np.bool_]:
     return np.asarray(column.values == wanted.values[0])
 
 
-def dataset_of(cells: Cells, study: Study, facts: dict[str, ColumnFacts] | None = None) -> Dataset:
+def dataset_of(
+    cells: Cells, options: DataOptions, facts: dict[str, ColumnFacts] | None = None
+) -> Dataset:
     """`facts` are a built-in table's constants; the study's own come on top."""
-    known = {cells.find(name): each for name, each in ((facts or {}) | study.columns).items()}
-    label = label_column(cells, study)
+    known = {cells.find(name): each for name, each in ((facts or {}) | options.columns).items()}
+    label = label_column(cells, options)
     site, person = (
-        name and cells.find(name) for name in (study.client_column, study.person_column)
+        name and cells.find(name) for name in (options.client_column, options.person_column)
     )
     if label in (site, person):
         raise Refusal(
             f"The label {label!r} cannot also name the site or the person, which are public."
         )
-    unused = {label, site, person, *map(cells.find, study.drop)}
+    unused = {label, site, person, *map(cells.find, options.drop)}
     names = [name for name in cells.columns if name not in unused]
     if not names:
         raise Refusal("No column is left for the model to learn from.")
-    labels = read_labels(cells, label, study.classes)
-    columns = _features(cells, names, known, study)
+    labels = read_labels(cells, label, options.classes)
+    reader = ColumnReader(cells, options.decimal, options.date_order)
+    columns = _features(reader, names, known, options.keep)
 
     # Only the unused columns' text is kept, and it is read only if a property asks for it.
     spare = {
@@ -151,9 +184,10 @@ def dataset_of(cells: Cells, study: Study, facts: dict[str, ColumnFacts] | None 
         labels=labels,
         columns=columns,
         facts={name: each for name, each in known.items() if name in columns},
-        sites=_sites(cells, site),
+        sites=read_sites(cells, site, options.sites),
         people=complete_categories(cells, person, "person") if person else None,
         label_name=label,
+        inferences=(*_header_is_a_row(cells, columns | {label: labels}), *reader.inferences),
         rows_where=rows_where,
         describe_row=rest.describe_row,
     )

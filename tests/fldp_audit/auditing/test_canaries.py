@@ -1,7 +1,6 @@
 """The audit of our own trainer. An honest case raises a false alarm at most once in 1,000 seeds."""
 
 import math
-from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -9,10 +8,10 @@ import torch
 
 import fldp_audit
 from fldp_audit.auditing import canaries, referee
-from fldp_audit.engine import record_gradients, sampling, stacked, trainer, vetting
+from fldp_audit.engine import record_gradients, sampling, stacked, trainer, vectors, vetting
 from fldp_audit.engine.randomness import SecureRandom
-from fldp_audit.federation import rounds
-from fldp_audit.federation.plan import Plan
+from fldp_audit.privacy.plan import Plan
+from fldp_audit.privacy.trust import Distributed
 
 CELLS = [
     (trust, unit)
@@ -24,13 +23,13 @@ CELLS = [
 @pytest.fixture
 def audited(tmp_path, monkeypatch, clinic):
     """Audits by a number of trials, so that a slow machine gets the same result."""
-    monkeypatch.setattr(fldp_audit.api, "write_report", lambda _: None)
+    monkeypatch.setattr("fldp_audit.api.runs.rewrite_reports", lambda _: None)
     monkeypatch.setattr(referee, "_SECONDS", 1e4)
 
     def audit(
         trust="local", unit="record", *, trials=40_000, observer=(), shortfall=False, **options
     ):
-        monkeypatch.setattr(referee, "_TRIALS", trials)
+        monkeypatch.setattr(canaries, "_TRIALS", trials)
         if not shortfall:
             monkeypatch.setattr(canaries, "_shortfall", lambda *_: None)
         data = options.pop("data", pd.DataFrame(clinic[1], columns=clinic[0]))
@@ -78,8 +77,12 @@ def unclipped(squares, clip_norm):
     return torch.ones_like(squares)
 
 
-def forgetful(plan, client, honest=Plan.round_event):
-    return honest(replace(plan, colluders=0, dropouts=0), client)
+def forgetful(trust, clients):
+    return clients
+
+
+def quieter(plan, honest=Plan.server_noise_std.func):
+    return 0.8 * honest(plan)
 
 
 def each_row_in_full(records, *arguments, honest=sampling.Records.padded):
@@ -97,14 +100,14 @@ def more_often(random, chance, shape, honest=SecureRandom.coins):
         ("local", "record", (stacked, "clip_factors", unclipped), {}),
         ("local", "record", (SecureRandom, "coins", more_often), {}),
         ("local", "person", (sampling.Records, "padded", each_row_in_full), {}),
-        ("local", "client", (rounds, "clip_factors", unclipped), {}),
-        ("distributed", "record", (Plan, "round_event", forgetful), {"colluders": 2}),
+        ("local", "client", (vectors, "clip_factors", unclipped), {}),
+        ("distributed", "record", (Distributed, "honest_shares", forgetful), {"colluders": 2}),
         ("distributed", "person", (sampling.Records, "padded", each_row_in_full), {}),
-        ("distributed", "client", (Plan, "round_event", forgetful), {"dropouts": 1}),
+        ("distributed", "client", (Distributed, "honest_shares", forgetful), {"dropouts": 1}),
         (
             "central",
             "record",
-            (Plan, "server_noise", lambda plan, honest=Plan.server_noise: 0.8 * honest(plan)),
+            (Plan, "server_noise_std", property(quieter)),
             {},
         ),
         ("central", "person", (sampling.Records, "padded", each_row_in_full), {}),

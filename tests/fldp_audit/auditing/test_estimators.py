@@ -95,7 +95,7 @@ def test_bets_survive_post_processing_that_ties_canaries_together_and_still_have
     def refuted(shift):
         present = random.random(20_000) < 0.5
         seen = shift * present + random.standard_normal(20_000)
-        return Bets.of(seen * random.uniform(0.5, 2) - seen[0], present).room_left(curve, 0.01) < 1
+        return Bets.of(seen * random.uniform(0.5, 2) - seen[0], present).refutes(curve, 0.01)
 
     assert sum(refuted(1.0) for _ in range(100)) <= 5  # a false alarm once in 2,000 seeds at most
     assert sum(refuted(1.25) for _ in range(20)) >= 19

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from fldp_audit import Failure, Refusal, Study
+from fldp_audit.api.simulation import load_data as load
 from fldp_audit.data import built_in, downloads
-from fldp_audit.data.loading import load
 
 IMAGES, LABELS = (
     np.random.default_rng(0).integers(0, 256, (12, 28, 28), np.uint8),

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from fldp_audit import Refusal, Study
+from fldp_audit.api.simulation import load_data as load
 from fldp_audit.data import dataset as limits
-from fldp_audit.data.loading import load
 
 ROLES = {"label": "ill", "client_column": "site", "drop": ("patient",)}
 
@@ -107,7 +107,7 @@ def one_column(tmp_path, write_csv, cells, name="value", delimiter=",", **option
         [[cell, index % 2] for index, cell in enumerate(cells)],
         delimiter=delimiter,
     )
-    return load(Study.of({"data": str(path)} | options)).columns[name]
+    return load(Study(data=path, **options)).columns[name]
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,6 @@ def test_keep_settles_an_identifier_and_measurements_are_none(tmp_path, write_cs
         ("a,A,label\n1,2,0\n", "two columns named"),
         ("a,b,label\n1,2,0\n\n1,1\n", "Row 4 .* 2 cells"),
         ("a,label\n1,x\n2,x\n\n3,y\n4,y\n10,\n", "row 7 .* no label"),
-        ("a,label\n1,x\n2,x\n3,y\n", "row 4 .* only row of its class"),
         ("a,label\n1,x\n2,x\n", "1 different value"),
         ("a,b\n1,x\n2,x\n", "--label"),
     ],

@@ -2,6 +2,7 @@ import json
 import os
 import re
 import shutil
+import stat
 import subprocess
 from html import escape
 from pathlib import Path
@@ -12,7 +13,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 import fldp_audit
-from fldp_audit.accountants import SampledGaussian, spend
+from fldp_audit import Refusal
+from fldp_audit.accountants import SampledGaussian, TradeOff
 from fldp_audit.engine.randomness import SecureRandom
 from fldp_audit.reporting import json_schema
 
@@ -68,8 +70,8 @@ def runs(tmp_path_factory, clinic, write_csv):
     return {name: run.folder for name, run in made.items()}
 
 
-def text_of(*folders, format, out):
-    path = fldp_audit.write_report(*folders, out=out / f"report.{format}")
+def text_of(*folders, format, out, **options):
+    path = fldp_audit.write_report(*folders, out=out / f"report.{format}", **options)
     if format == "pdf":
         return " ".join(
             " ".join(page.extract_text().split()) for page in pypdf.PdfReader(path).pages
@@ -88,19 +90,68 @@ def test_every_format_is_safe_to_share_and_warns_at_the_top(runs, tmp_path, form
     for secret in "secret-place", "P0001", "Stroke", "\x1b", "‮", "fingerprint":
         assert secret not in clean
     if format != "json":
-        assert re.search(
-            r"no attacker can identify more than \d+ of 100 members; our best attack found \d+",
-            clean,
-        )
+        assert re.search(r"no attacker can identify more than \d+ of 100 members\\?\. ", clean)
         for part in (
             "Who is protected",
-            "without privacy",
+            "the interval includes the noise",
             "What is not covered",
             "Adjacency",
             "prv-microsoft",
             "To repeat it",
         ):
             assert part in clean
+
+
+@pytest.mark.parametrize("format", ["html", "md", "pdf", "json"])
+def test_only_the_confidential_edition_has_measurements_on_real_rows(runs, tmp_path, format):
+    public = text_of(runs["clean"], format=format, out=tmp_path)
+    full = text_of(runs["clean"], format=format, out=tmp_path, confidential=True)
+    parts = ["CONFIDENTIAL", "our best attack found", "without privacy", "property inference"]
+    if format == "json":
+        parts = ['"confidential"', "by_class", "sites_alone", "history", "test_rows"]
+    assert [(part in public, part in full) for part in parts] == [(False, True)] * len(parts)
+    assert stat.S_IMODE((tmp_path / f"report.{format}").stat().st_mode) == 0o600
+    if format == "pdf":
+        pages = pypdf.PdfReader(tmp_path / "report.pdf").pages
+        assert all("CONFIDENTIAL" in page.extract_text() for page in pages)
+        assert "Signature" in pages[0].extract_text()
+
+
+def test_each_edition_has_its_place(runs, tmp_path, cli):
+    shown = cli("run", "--resume", "--out", runs["clean"]).stdout
+    assert re.search(r"may be published: \S+clean/report.html", shown)
+    assert re.search(r"owner only: \S+clean/private/report.html", shown)
+    written = cli("report", runs["clean"], "--confidential", "--format", "md", "--json").values
+    assert Path(written["report"]) == runs["clean"] / "private/report.md"
+    for wrong in "report.html", "shared/report.html", "private/study.json":
+        cli("report", runs["clean"], "--confidential", "--out", runs["clean"] / wrong, status=2)
+
+    assert not (runs["many"] / "private/report.html").exists()
+    assert "CONFIDENTIAL" not in (page := (runs["many"] / "report.html").read_text())
+    assert "Together, without privacy" in page
+
+
+def test_a_reader_of_shared_alone_gets_the_same_report(runs, tmp_path):
+    whole = text_of(runs["clean"], format="json", out=tmp_path)
+    shutil.copytree(runs["clean"] / "shared", tmp_path / "run/shared")
+    (tmp_path / "run/private/study.json").mkdir(parents=True)  # unreadable even for root
+    for folder in tmp_path / "run", tmp_path / "run/shared":
+        assert text_of(folder, format="json", out=tmp_path) == whole
+        with pytest.raises(Refusal, match="data owner"):
+            text_of(folder, format="json", out=tmp_path, confidential=True)
+
+
+def test_the_published_accuracy_is_noisy_paid_for_and_near_the_truth(runs, tmp_path):
+    (run,) = json.loads(text_of(runs["clean"], format="json", out=tmp_path, confidential=True))[
+        "runs"
+    ]
+    exact, published = (
+        run["measurements"]["history"][-1]["metrics"]["accuracy"],
+        run["quality"]["accuracy"],
+    )
+    assert published["low"] - 0.05 < exact != published["value"]
+    assert exact < published["high"] + 0.05
+    assert all(2.9 < each["held_out_epsilon"] <= 3 for each in run["guarantees"])
 
 
 def test_names_stay_text(runs, tmp_path, cli):
@@ -144,19 +195,45 @@ def test_the_json_fits_the_published_schema(runs, tmp_path):
         jsonschema.validate(report | {"verdict": "fine"}, json_schema())
 
 
-def test_runs_on_the_same_data_add_up(runs, tmp_path):
-    folders = runs["clean"], runs["many"], runs["unaudited"]
-    report = json.loads(text_of(*folders, format="json", out=tmp_path))
-    (combined,) = report["combined"]
-    spent = [report["runs"][index]["ledger"]["accounts"][0]["spent"] for index in combined["runs"]]
-    events = [
-        [SampledGaussian(**each["preprocessing"]), *[SampledGaussian(**each["each_round"])] * 4]
-        for each in spent
+def test_runs_overlap_unless_they_are_said_not_to(tmp_path, clinic, clinic_options, write_csv):
+    longer = write_csv(tmp_path / "longer.csv", clinic[0], clinic[1] + clinic[1][:500])
+    folders = [
+        fldp_audit.train(out=tmp_path / str(n), epsilon=3, rounds=2, **clinic_options | data).folder
+        for n, data in enumerate([{}, {"seed": 1}, {"data": longer}])
     ]
-    assert combined["runs"] == [0, 2]
-    assert 3 < combined["epsilon"]["server"] == pytest.approx(spend(events, 1e-5).epsilon, rel=2e-3)
+    (combined,) = json.loads(text_of(*folders, format="json", out=tmp_path))["combined"]
+    assert (combined["runs"], combined["epsilon"]["server"]) == (
+        [0, 1, 2],
+        pytest.approx(5.66, abs=0.01),
+    )
     assert fldp_audit.recheck(tmp_path / "report.json").passed
-    assert "All runs together" in text_of(*folders, format="html", out=tmp_path)
+    report = json.loads((tmp_path / "report.json").read_text())
+    (tmp_path / "report.json").write_text(json.dumps(report | {"combined": []}))
+    assert not fldp_audit.recheck(tmp_path / "report.json").passed
+    assert "cannot check that" in text_of(*folders, format="md", out=tmp_path, disjoint=True)
+
+
+def test_clients_that_were_formed_in_other_ways_get_no_joint_figure(tmp_path):
+    options = {"data": "digits", "unit": "client", "epsilon": 1, "rounds": 1}
+    two, again, twenty = (
+        fldp_audit.train(out=tmp_path / str(n), clients=clients, **options).folder
+        for n, clients in enumerate([2, 2, 20])
+    )
+    assert "ε = 1.47" in text_of(two, again, format="md", out=tmp_path)
+    assert "No joint figure" in text_of(two, twenty, format="md", out=tmp_path)
+
+
+def test_every_figure_is_the_worst_sites(tmp_path):
+    options = {"batch_size": 16, "rounds": 10, "local_steps": 1, "partition": "dirichlet"}
+    run = fldp_audit.train(out=tmp_path / "run", data="digits", clients=4, epsilon=3, **options)
+    events = (
+        SampledGaussian(e.sample_rate, e.noise_multiplier, e.steps) for e in run.guarantees[::3]
+    )
+    curves = [TradeOff.of([event]) for event in events]
+    mus = [curve.gaussian_fit().mu for curve in curves]
+    analysis = json.loads(text_of(run.folder, format="json", out=tmp_path))["runs"][0]["analysis"]
+    assert analysis["mu"] == max(mus) > 1.01 * min(mus)
+    assert analysis["advantage"] == max(curve.advantage for curve in curves)
 
 
 @pytest.mark.parametrize(
@@ -165,8 +242,11 @@ def test_runs_on_the_same_data_add_up(runs, tmp_path):
         ("guarantees.4.epsilon", lambda value: value * 0.99),
         ("analysis.tpr_at_1pct_fpr", lambda value: value / 2),
         ("analysis.by_round.2.epsilon.1", lambda value: value / 2),
-        ("ledger.accounts.0.spent.each_round.noise_multiplier", lambda value: value / 2),
-        ("ledger.accounts.1.spent.preprocessing", lambda _: None),
+        ("ledger.accounts.0.trained.charges.1.event.noise_multiplier", lambda value: value / 2),
+        ("ledger.accounts.1.trained.charges", lambda charges: charges[1:]),
+        ("ledger.accounts.1.trained.charges", lambda charges: charges[:1]),
+        ("ledger.accounts.1.held_out.charges", lambda _: []),
+        ("quality.accuracy.low", lambda value: value + 0.02),
         ("plan.rounds", lambda value: value + 1),
         ("audit.findings.0.claimed_epsilon", lambda value: value / 2),
         ("audit.checks.0.passed", lambda _: False),
@@ -189,6 +269,7 @@ def test_recheck_uses_two_accountants_and_refuses_other_files(runs, tmp_path, cl
         "passed": True,
         "accountants": ["prv", "prv-microsoft"],
         "problems": [],
+        "notes": [],
     }
     assert "not a JSON report" in cli("recheck", runs["clean"] / "report.html", status=2).stderr
     assert (
@@ -210,7 +291,8 @@ document.body.append(`[overflow ${{overflow}}, broken ${{broken}}, scripts ${{pa
 def test_in_a_browser_at_desktop_and_phone_width(runs, tmp_path):
     names = "clean", "broken", "open", "many"
     for name in names:
-        shutil.copy(runs[name] / "report.html", tmp_path / f"{name}.html")
+        edition = "private/report.html" if name == "clean" else "report.html"
+        shutil.copy(runs[name] / edition, tmp_path / f"{name}.html")
         assert not re.search(r'(src|href)="(?!data:)', (tmp_path / f"{name}.html").read_text())
     frames = (_MEASURE.format(name=name, width=width) for name in names for width in (375, 1280))
     (tmp_path / "frames.html").write_text(f"<body>{''.join(frames)}</body>")
@@ -232,3 +314,10 @@ def test_in_a_browser_at_desktop_and_phone_width(runs, tmp_path):
         check=True,
     ).stdout
     assert page.count("[overflow false, broken 0, scripts 0]") == 8
+
+    printing = f"--print-to-pdf={tmp_path / 'printed.pdf'}", (tmp_path / "clean.html").as_uri()
+    command.remove("--dump-dom")
+    subprocess.run([*command, *printing], capture_output=True, timeout=120, check=True)
+    pages = pypdf.PdfReader(tmp_path / "printed.pdf").pages
+    assert len(pages) > 2
+    assert all("CONFIDENTIAL" in "".join(each.extract_text().split()) for each in pages)

@@ -1,0 +1,77 @@
+"""Auditing a run folder. The verdict goes to `shared/`, and all that used a row does not."""
+
+from fldp_audit.api.simulation import Simulation
+from fldp_audit.auditing.baselines import train_baselines
+from fldp_audit.auditing.games import PublicRun
+from fldp_audit.auditing.owned_run import OwnedRun
+from fldp_audit.auditing.referee import Referee
+from fldp_audit.common.atomic import write_atomically
+from fldp_audit.common.progress import Progress
+from fldp_audit.engine.workers import workers_at
+from fldp_audit.findings import Audit, RealRowResults
+from fldp_audit.models.released import with_released_weights
+from fldp_audit.store.contents import ATTACKS, AUDIT, MEASUREMENTS, OUTCOME, Content, File
+from fldp_audit.store.files import Files
+from fldp_audit.store.folder import RunFolder
+from fldp_audit.store.rounds import read_round
+from fldp_audit.study import AuditOptions
+
+_CHEAP_TRAINING_SECONDS = 4.0
+
+
+def _replace_keeping(part: Files, file: File[Content], content: Content) -> None:
+    """The earlier version goes under the first number that is free."""
+    if (earlier := part.read_if_present(file)) is not None:
+        number = 1
+        while part.has(file.numbered(number)):
+            number += 1
+        part.write(file.numbered(number), earlier)
+    part.write(file, content)
+
+
+def audit_folder(
+    folder: RunFolder,
+    simulation: Simulation,
+    options: AuditOptions,
+    progress: Progress,
+    *,
+    cheap_baselines: bool = False,
+) -> Audit:
+    """The verdict is stored before any row is attacked, so that nothing in the rows can hold it back."""
+    holdings, architecture, shared = simulation.holdings, simulation.architecture, folder.shared
+    referee = Referee(options, holdings.dataset)
+    with folder.locked(), workers_at(options.scheduler) as workers:
+        ledger, codes = shared.final_ledger(), shared.read(OUTCOME).codes
+        measured, before = (
+            folder.measured.read(MEASUREMENTS),
+            folder.measured.read_if_present(ATTACKS),
+        )
+        rounds = [read_round(folder.private, n, holdings.device) for n in measured.kept_rounds]
+        trainer = architecture.trainer(codes)
+        released = with_released_weights(architecture.build(codes), shared)
+        public = PublicRun(
+            shared.manifest.plan, ledger, trainer, trainer.layout.weights_of(released)
+        )
+        verdict = referee.examine(public, shared.read_if_present(AUDIT), workers, progress)
+        _replace_keeping(shared, AUDIT, verdict)
+
+        run = OwnedRun(
+            **vars(public),
+            task=simulation.schema.task,
+            holdings=holdings,
+            records=holdings.records(codes),
+            rounds=rounds,
+            training_seconds=measured.seconds,
+        )
+        found, baselines = (
+            referee.attack_rows(run, workers, progress),
+            before.baselines if before else None,
+        )
+        if options.baselines or (cheap_baselines and measured.seconds < _CHEAP_TRAINING_SECONDS):
+            plain = simulation.plan_without_privacy(run.plan)
+            baselines = train_baselines(run, plain, architecture, progress)
+        for name, text in found.private_files.items():
+            write_atomically(folder.private.path / name, text)
+        results = RealRowResults(found.findings, found.skipped, baselines)
+        _replace_keeping(folder.measured, ATTACKS, results)
+    return verdict.including(results)

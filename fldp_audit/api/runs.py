@@ -1,0 +1,230 @@
+"""Checking, training and auditing one study.
+
+Every option in docs/reference.md is a keyword. `study` is a `Study` or a study file, and keywords
+win over it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Unpack
+
+from torch import nn
+
+from fldp_audit.api import training
+from fldp_audit.api.simulation import Simulation
+from fldp_audit.api.upgrading import opened_for_writing, rewrite_reports
+from fldp_audit.common.errors import Refusal
+from fldp_audit.common.progress import Progress, quiet
+from fldp_audit.data.dataset import Dataset
+from fldp_audit.findings import Audit
+from fldp_audit.models import BUILT_IN, Factory
+from fldp_audit.models.architecture import Architecture
+from fldp_audit.models.released import with_released_weights
+from fldp_audit.privacy.ledger import Guarantee, Ledger
+from fldp_audit.privacy.plan import Plan
+from fldp_audit.store.contents import MEASUREMENTS, OUTCOME
+from fldp_audit.store.folder import RunFolder
+from fldp_audit.store.shared import SharedFolder, holds_run
+from fldp_audit.study import AuditOptions, ModelOptions, Study, flag
+from fldp_audit.study.keywords import AuditKeywords, StudyKeywords, spelled_out
+
+StudySource = Study | str | Path | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """For the data's owner: `accuracy` is exact, and sites have their own names.
+
+    `report` may be published. `confidential_report` is None where the data is public.
+    """
+
+    folder: Path
+    accuracy: float  # on held-out rows
+    guarantees: list[Guarantee]
+    plan: Plan
+    model: nn.Module
+    audit: Audit | None = None
+    report: Path | None = None
+    confidential_report: Path | None = None
+
+    @property
+    def epsilon(self) -> float:
+        """Of the worst-off client, against the observers who are not trusted."""
+        trusted = self.plan.trust.trusted
+        return max(each.epsilon for each in self.guarantees if each.observer not in trusted)
+
+
+@dataclass(frozen=True)
+class Preview:
+    """What a study would do. `guarantees` are those of the whole plan."""
+
+    plan: Plan
+    guarantees: list[Guarantee]
+    columns: dict[str, str]
+    classes: list[str]
+    model: str
+    training_rows: int
+    test_rows: int
+
+
+def _guarantees(ledger: Ledger, simulation: Simulation) -> list[Guarantee]:
+    published = (account.client for account in ledger.accounts)
+    own_name = dict(zip(published, simulation.holdings.names, strict=True))
+    return [replace(each, client=own_name[each.client]) for each in ledger.guarantees()]
+
+
+def _vet_audit(options: AuditOptions, dataset: Dataset) -> None:
+    from fldp_audit.auditing.referee import Referee  # slow to import, and `train` does without
+
+    Referee(options, dataset)
+
+
+def _train(
+    study: Study,
+    out: Path,
+    progress: Progress,
+    *,
+    resume: bool,
+    dataset: Dataset | None = None,
+    vet: Callable[[Dataset], None] | None = None,
+) -> tuple[RunFolder, Simulation, Run]:
+    edited = False
+    if resume and holds_run(out):
+        folder = opened_for_writing(out)
+        training.refuse_changes(folder, study)
+        with folder.locked():
+            simulation = Simulation.reopen(folder, data=study.data.data, model=study.model.model)
+            edited = training.update_disclosure(folder, study)
+    elif resume and study.data.data is None:
+        raise Refusal(f"There is no run in {out} to resume. Repeat the first command.")
+    else:
+        folder, simulation = training.begin(study, out, dataset, vet)
+    with folder.locked():
+        if not folder.shared.is_finished:
+            training.train_to_the_end(folder, simulation, progress)
+    if edited and (out / "report.html").exists():
+        rewrite_reports(folder)
+    model = simulation.architecture.build(folder.shared.read(OUTCOME).codes)
+    result = Run(
+        folder=folder.path,
+        accuracy=folder.measured.read(MEASUREMENTS).history[-1].metrics["accuracy"],
+        guarantees=_guarantees(folder.shared.final_ledger(), simulation),
+        plan=folder.shared.manifest.plan,
+        model=with_released_weights(model, folder.shared),
+    )
+    return folder, simulation, result
+
+
+def run_study(
+    study: Study,
+    out: Path,
+    progress: Progress = quiet,
+    *,
+    resume: bool = False,
+    dataset: Dataset | None = None,
+) -> Run:
+    from fldp_audit.api.auditing import audit_folder
+
+    vet = partial(_vet_audit, study.audit)
+    folder, simulation, result = _train(
+        study, out, progress, resume=resume, dataset=dataset, vet=vet
+    )
+    if (found := folder.whole_audit()) is None:
+        options = study if study.data.data is not None else Study.of(simulation.study, study.given)
+        found = audit_folder(folder, simulation, options.audit, progress, cheap_baselines=True)
+    report, confidential = rewrite_reports(folder)
+    return replace(result, audit=found, report=report, confidential_report=confidential)
+
+
+@spelled_out
+def check(study: StudySource = None, /, **options: Unpack[StudyKeywords]) -> Preview:
+    """Validate the data, the model and the plan, without training or spending any budget.
+
+    >>> check(data="digits", clients=3, epsilon=3).plan.rounds
+    60
+    """
+    simulation = Simulation.prepare(Study.of(study, options))
+    plan, schema, split = simulation.plan(), simulation.schema, simulation.holdings.split
+    _vet_audit(simulation.study.audit, simulation.holdings.dataset)
+    simulation.vet_model()
+    return Preview(
+        plan=plan,
+        guarantees=_guarantees(Ledger.forecast(plan), simulation),
+        columns={code.name: code.kind for code in schema.columns},
+        classes=list(schema.task.group_names()),
+        model=training.model_name(simulation.study.model.model),
+        training_rows=sum(map(len, split.members)),
+        test_rows=len(split.test),
+    )
+
+
+@spelled_out
+def train(
+    study: StudySource = None,
+    /,
+    *,
+    out: str | Path,
+    resume: bool = False,
+    progress: Progress = quiet,
+    **options: Unpack[StudyKeywords],
+) -> Run:
+    """Train into the new folder `out`, or with `resume` go on with the run in it.
+
+    >>> train(data="digits", clients=3, epsilon=3, out="runs/digits").accuracy  # doctest: +SKIP
+    """
+    return _train(Study.of(study, options), Path(out), progress, resume=resume)[2]
+
+
+@spelled_out
+def run(
+    study: StudySource = None,
+    /,
+    *,
+    out: str | Path,
+    resume: bool = False,
+    progress: Progress = quiet,
+    **options: Unpack[StudyKeywords],
+) -> Run:
+    """Train, audit, and write `report.html` and the confidential `private/report.html` into `out`.
+
+    >>> run("study.toml", epsilon=1, out="runs/first").audit.verdict  # doctest: +SKIP
+    """
+    return run_study(Study.of(study, options), Path(out), progress, resume=resume)
+
+
+@spelled_out
+def audit(
+    folder: str | Path,
+    *,
+    data: Any = None,
+    model: Factory | str | None = None,
+    progress: Progress = quiet,
+    **options: Unpack[AuditKeywords],
+) -> Audit:
+    """Attack a finished run. `data` and `model` are needed if they were in memory, or have moved.
+
+    >>> audit("runs/first", attack="canary", thorough=True).summary  # doctest: +SKIP
+    """
+    from fldp_audit.api.auditing import audit_folder
+
+    for name in sorted(options.keys() - set(AuditOptions.names())):
+        raise Refusal(f"{flag(name)} is no option of an audit.")
+    chosen, opened = Study.of(None, options).audit, opened_for_writing(folder)
+    opened.shared.read(OUTCOME)
+    found = audit_folder(
+        opened, Simulation.reopen(opened, data=data, model=model), chosen, progress
+    )
+    rewrite_reports(opened)  # older ones would show an outdated verdict
+    return found
+
+
+def load_model(folder: str | Path, factory: Factory | str | None = None) -> nn.Module:
+    """The released model, from a run folder or a copy of its `shared/`. A user's own needs its `factory`."""
+    shared = SharedFolder(folder)
+    name, codes = shared.manifest.description.model, shared.read(OUTCOME).codes
+    if factory is None and name not in BUILT_IN:
+        raise Refusal(f"This run used the model {name!r}. Pass its factory.")
+    architecture = Architecture(ModelOptions(model=factory or name), shared.manifest.schema, seed=0)
+    return with_released_weights(architecture.build(codes), shared)

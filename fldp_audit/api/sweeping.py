@@ -1,0 +1,118 @@
+"""One run for every combination of some options."""
+
+import io
+import math
+import shutil
+import tarfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Unpack
+from urllib.parse import quote
+
+from fldp_audit.api import training
+from fldp_audit.api.runs import Run, StudySource, check, run_study
+from fldp_audit.api.simulation import load_data, with_absolute_paths
+from fldp_audit.api.upgrading import opened_for_writing
+from fldp_audit.common.atomic import partial_name
+from fldp_audit.common.errors import Refusal
+from fldp_audit.common.progress import Progress, quiet
+from fldp_audit.data.dataset import Dataset
+from fldp_audit.engine.workers import workers_at
+from fldp_audit.reporting.writing import write_editions
+from fldp_audit.store.shared import holds_run
+from fldp_audit.study import Study
+from fldp_audit.study.keywords import StudyKeywords, spelled_out
+
+MAX_RUNS = 200
+
+
+@dataclass(frozen=True)
+class Point:
+    options: dict[str, Any]
+    run: Run
+
+
+def _folder_name(options: Mapping[str, Any]) -> str:
+    texts = {
+        name: f"{value:.12g}" if isinstance(value, float) else Path(str(value)).name
+        for name, value in options.items()
+    }
+    return (
+        "_".join(f"{name.replace('_', '-')}={quote(text, safe='')}" for name, text in texts.items())
+        or "run"
+    )
+
+
+def _run_elsewhere(job: tuple[Study, Dataset]) -> bytes:
+    """The finished folder, packed. A worker that dies takes its unreleased run with it."""
+    study, dataset = job
+    with TemporaryDirectory() as scratch, io.BytesIO() as packed:
+        run_study(Study.of(study, {"scheduler": None}), Path(scratch, "run"), dataset=dataset)
+        with tarfile.open(fileobj=packed, mode="w") as archive:
+            archive.add(Path(scratch, "run"), ".")
+        return packed.getvalue()
+
+
+def _unpack(packed: bytes, folder: Path) -> None:
+    draft = partial_name(folder)
+    try:
+        (draft / "private").mkdir(mode=0o700, parents=True)
+        with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
+            archive.extractall(draft, filter="data")
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+@spelled_out
+def sweep(
+    study: StudySource = None,
+    /,
+    *,
+    over: Mapping[str, Sequence[Any]],
+    out: str | Path,
+    progress: Progress = quiet,
+    **options: Unpack[StudyKeywords],
+) -> list[Point]:
+    """Run each combination of the values in `over` into a folder under `out`, and report on all.
+
+    Called again, it goes on where it stopped. Every run spends its own budget; the report adds them up.
+
+    >>> sweep("study.toml", over={"epsilon": [1, 3, 8]}, out="runs/sweep")  # doctest: +SKIP
+    """
+    if (count := math.prod(map(len, over.values()))) > MAX_RUNS:
+        raise Refusal(f"That makes {count:,} runs; the limit is {MAX_RUNS}.")
+    base, runs = Study.of(study, options), {}
+    for values in product(*over.values()):
+        chosen = Study.of(base, dict(zip(over, values, strict=True)))
+        point = {name: chosen.settings()[name] for name in over}
+        runs[Path(out, _folder_name(point))] = point, chosen
+    if len(runs) < count or not runs:
+        raise Refusal("Each option of a sweep needs one or more values, all with different names.")
+    if holds_run(Path(out)):
+        raise Refusal(f"{out} holds a single run. Choose another --out.")
+    new = {folder: chosen for folder, (_, chosen) in runs.items() if not holds_run(folder)}
+    for folder, (_, chosen) in runs.items():  # no budget is spent on a sweep that cannot finish
+        if folder in new:
+            check(chosen)
+        else:
+            training.refuse_changes(opened_for_writing(folder), chosen, whole=True)
+
+    if base.audit.scheduler and new:
+        with workers_at(base.audit.scheduler) as workers:
+            jobs = [(with_absolute_paths(chosen), load_data(chosen)) for chosen in new.values()]
+            for done, (folder, packed) in enumerate(
+                zip(new, workers.map(_run_elsewhere, jobs), strict=True)
+            ):
+                _unpack(packed, folder)
+                progress("Runs on the cluster", done + 1, len(new), "")
+    points: list[Point] = []
+    for folder, (point, chosen) in runs.items():
+        progress("Runs", len(points), len(runs), folder.name)
+        points.append(Point(point, run_study(chosen, folder, progress, resume=True)))
+    progress("Runs", len(runs), len(runs), "")
+    write_editions(list(runs), Path(out))
+    return points

@@ -1,0 +1,31 @@
+"""Opening a run folder in order to change it."""
+
+from pathlib import Path
+
+from fldp_audit.store import upgrading
+from fldp_audit.store.contents import FORMAT
+from fldp_audit.store.folder import RunFolder
+
+
+def rewrite_reports(folder: RunFolder) -> tuple[Path, Path | None]:
+    from fldp_audit.reporting.writing import write_editions  # slow to import
+
+    return write_editions([folder.path], folder.path)
+
+
+def opened_for_writing(path: str | Path) -> RunFolder:
+    """A folder of an earlier format is upgraded first."""
+    folder = RunFolder(path)
+    if folder.shared.format != FORMAT:
+        folder = upgrading.upgrade(folder)
+        if folder.shared.is_finished:
+            rewrite_reports(folder)
+    return folder
+
+
+def upgrade(folder: str | Path) -> Path:
+    """Rewrite a run folder of an earlier release, so that `shared/` and `report.html` may be published.
+
+    It needs no data and spends no budget. The old files are kept in `private/`.
+    """
+    return opened_for_writing(folder).path

@@ -1,0 +1,118 @@
+"""From what the readers propose to the schema that everyone may know.
+
+Guarantee: two tables with the same places, which are both accepted and differ in fewer than
+`fewest_units` units, have the same schema and are read in the same way. What is declared is not
+checked. A refusal goes to the data's owner alone, before any run folder exists.
+"""
+
+import logging
+
+import numpy as np
+
+from fldp_audit.common.arrays import Indices, Mask
+from fldp_audit.common.errors import Refusal
+from fldp_audit.data.encoding import declared_codes
+from fldp_audit.data.holdings import Holdings
+from fldp_audit.data.split import grouped
+from fldp_audit.presentation.plain_text import counted
+from fldp_audit.privacy.units import UNITS
+from fldp_audit.schema import Classification, ClientShape, Schema
+from fldp_audit.schema.schema import fewest_units, numbered
+from fldp_audit.study import DataOptions, SplitOptions
+
+logger = logging.getLogger(__name__)
+
+# One of each pair implies the other, so the rarer class needs no evidence of its own.
+_PAIRS = ["0", "1"], ["no", "yes"], ["n", "y"], ["false", "true"]
+_FIRST_LOOK = 1000  # rows, which nearly always settle it
+
+
+class Evidence:
+    """Whether enough units bear something out."""
+
+    def __init__(self, owner_of: Indices) -> None:
+        self._owner_of = owner_of
+        self.needed = fewest_units(int(np.count_nonzero(np.bincount(owner_of[owner_of >= 0]))))
+
+    def suffices(self, rows: Indices | Mask) -> bool:
+        owners = self._owner_of[rows]
+        owners = owners[owners >= 0]
+        return any(len(np.unique(each)) >= self.needed for each in (owners[:_FIRST_LOOK], owners))
+
+
+def _refuse_rare_classes(holdings: Holdings, evidence: Evidence) -> None:
+    dataset, labels = holdings.dataset, holdings.dataset.labels
+    by_class = grouped(np.arange(len(dataset)), labels.codes.astype(np.int64), len(labels.keys))
+    rare = [code for code, rows in enumerate(by_class) if not evidence.suffices(rows)]
+    if rare and not (len(rare) == 1 and labels.keys in _PAIRS):
+        raise Refusal(
+            f"In {dataset.describe_row(by_class[rare[0]][0])}, column {dataset.label_name!r}:"
+            f" fewer than {evidence.needed} {UNITS[holdings.unit].plural} have the class"
+            f" {labels.names[rare[0]]!r}, and the model's shape would give them away. Mend it, or"
+            " declare every class that could occur: give --classes for each, or classes = [...] in"
+            " the study file."
+        )
+
+
+def _sites_per_person(holdings: Holdings, declared: int | None, needed: int) -> int:
+    if holdings.unit != "person":
+        return 1
+    if declared:
+        return min(declared, holdings.clients)
+    most = int(holdings.sites_of_owners.max())
+    if most > 1 and (holdings.sites_of_owners == most).sum() < needed:
+        raise Refusal(
+            f"Fewer than {needed} people are at {most} sites, and a guarantee that is sized for"
+            " them would give them away. Declare a public cap with --sites-per-person, from what"
+            " you know of the sites and not from these rows. Rows beyond it are left out."
+        )
+    return most
+
+
+def _clients(holdings: Holdings, needed: int) -> tuple[ClientShape, ...]:
+    """A site's name is published only if it has the `needed` units; else it could be one unit's."""
+    shapes, whole_sites = [], UNITS[holdings.unit].is_whole_site
+    for client, name in enumerate(holdings.names):
+        units = holdings.places_among(holdings.split.members[client])
+        held_out = 1 if whole_sites else holdings.places_among(holdings.held_out[client])
+        is_public = (1 if whole_sites else units + held_out) >= needed
+        shapes.append(ClientShape(name if is_public else numbered(client), units, held_out))
+    if len({shape.name for shape in shapes}) < len(shapes):  # a site is itself called "client 2"
+        shapes = [ClientShape(numbered(k), e.units, e.held_out) for k, e in enumerate(shapes)]
+    if hidden := sum(each.name != name for each, name in zip(shapes, holdings.names, strict=True)):
+        logger.warning(
+            "In what may be published, %s will go by number, since a name could identify someone."
+            " Declare names that are public with --sites.",
+            counted(hidden, "site"),
+        )
+    return tuple(shapes)
+
+
+def agree_schema(
+    holdings: Holdings, data: DataOptions, split: SplitOptions, *, protects: bool
+) -> Schema:
+    """`protects` says that there is a secret to keep: the data is private and the run makes a claim."""
+    dataset, needed = holdings.dataset, 0
+    if protects:
+        if split.partition == "dirichlet":
+            raise Refusal(
+                "--partition dirichlet deals rows by their labels, so one label would change many"
+                " clients' rows and no guarantee would hold for the file. Use iid or natural, or"
+                " --public-data if the rows are no secret."
+            )
+        evidence = Evidence(holdings.owner_of)
+        needed = evidence.needed
+        for inference in dataset.inferences:
+            if not evidence.suffices(inference.evidence):
+                raise Refusal(inference.doubt)
+        if not data.classes:
+            _refuse_rare_classes(holdings, evidence)
+    return Schema(
+        task=Classification(dataset.label_name, tuple(dataset.labels.keys)),
+        unit=holdings.unit,
+        clients=_clients(holdings, 0 if data.sites else needed),
+        record_shape=dataset.record_shape,
+        columns=declared_codes(dataset),
+        sites_per_person=_sites_per_person(holdings, split.sites_per_person, needed),
+        public_data=data.is_public,
+    )

@@ -1,0 +1,25 @@
+"""Clipping and noise for whole vectors of weights, one in each row."""
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from fldp_audit.engine.backend import clip_factors
+from fldp_audit.engine.randomness import SecureRandom
+from fldp_audit.engine.record_gradients import squared_lengths
+
+
+def clipped(vectors: Tensor, clip_norm: float) -> Tensor:
+    """Guarantee: each row of the result has norm at most `clip_norm`, even where it held NaN."""
+    vectors = vectors.nan_to_num(0, 0, 0)
+    return vectors.mul_(clip_factors(squared_lengths(vectors), clip_norm)[:, None])
+
+
+def add_noise(vectors: Tensor, stds: ArrayLike) -> Tensor:
+    """Adds fresh Gaussian noise in place, with one standard deviation or one for each row."""
+    scale = np.asarray(stds, np.float32).reshape(-1, 1)
+    if not scale.any():
+        return vectors
+    noise = torch.from_numpy(SecureRandom().normal(tuple(vectors.shape)) * scale)
+    return vectors.add_(noise.to(vectors.device))

@@ -1,0 +1,70 @@
+"""What the server may ask of a site, and the only thing that comes back."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fldp_audit.accountants import Event
+from fldp_audit.federation.binning import Binning
+from fldp_audit.privacy.plan import Purpose
+from fldp_audit.schema import Codes
+
+Weights = NDArray[np.float32]
+
+
+@lru_cache(maxsize=4)
+def _digest_of(settings: Codes | tuple[Binning, ...]) -> bytes:
+    return hashlib.sha256(repr(settings).encode()).digest()
+
+
+@dataclass(frozen=True)
+class HistogramRequest:
+    """One pass of preprocessing: a histogram of the training rows for each binning, end to end."""
+
+    number: int
+    binnings: tuple[Binning, ...]
+    purpose: ClassVar[Purpose] = "preprocessing"
+
+    def digest(self) -> bytes:
+        return _digest_of(self.binnings)
+
+
+@dataclass(frozen=True, eq=False)
+class _ModelRequest:
+    number: int
+    codes: Codes
+    weights: Weights
+
+    def digest(self) -> bytes:
+        digest = hashlib.sha256(_digest_of(self.codes))
+        digest.update(np.ascontiguousarray(self.weights).data)
+        return digest.digest()
+
+
+class TrainingRequest(_ModelRequest):
+    """One round: the update from these weights, times the client's weight in the average."""
+
+    purpose: ClassVar[Purpose] = "training"
+
+
+class EvaluationRequest(_ModelRequest):
+    """The task's tallies for these weights, over the held-out rows."""
+
+    purpose: ClassVar[Purpose] = "evaluation"
+
+
+# A request names no noise, rate or cost. The site takes those from the plan that it agreed to.
+Request = HistogramRequest | TrainingRequest | EvaluationRequest
+
+
+@dataclass(frozen=True, eq=False)
+class Release:
+    """`values`, summed over the site's clients, with the event that each of them paid for it."""
+
+    values: NDArray[np.floating]
+    events: Mapping[int, Event]

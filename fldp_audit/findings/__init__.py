@@ -1,0 +1,36 @@
+"""What an audit found, as plain data that knows how it is shown."""
+
+from fldp_audit.findings.audit import (
+    CONFIDENCE,
+    FALSE_ALARM_RATE,
+    AnyFinding,
+    Audit,
+    Baseline,
+    Baselines,
+    RealRowResults,
+    Verdict,
+    conclude,
+)
+from fldp_audit.findings.base import Check, Context, Finding, Roc
+from fldp_audit.findings.canary import CanaryFinding
+from fldp_audit.findings.membership import MembershipFinding
+from fldp_audit.findings.properties import PropertyFinding
+
+__all__ = [
+    "CONFIDENCE",
+    "FALSE_ALARM_RATE",
+    "AnyFinding",
+    "Audit",
+    "Baseline",
+    "Baselines",
+    "CanaryFinding",
+    "Check",
+    "Context",
+    "Finding",
+    "MembershipFinding",
+    "PropertyFinding",
+    "RealRowResults",
+    "Roc",
+    "Verdict",
+    "conclude",
+]

@@ -1,0 +1,46 @@
+"""Models by name, from a user's file, or from a factory function."""
+
+from torch import nn
+
+from fldp_audit.common.errors import Refusal, unknown
+from fldp_audit.common.user_code import load_function
+from fldp_audit.engine.threads import torch_seeded
+from fldp_audit.models.built_in import BUILT_IN, Factory
+
+MAX_PARAMETERS = 200_000_000
+
+
+def get_factory(model: str | Factory) -> Factory:
+    if callable(model):
+        return model
+    if model in BUILT_IN:
+        return BUILT_IN[model]
+    if ".py" in model or ":" in model:
+        return load_function(model)
+    raise unknown("model", model, [*BUILT_IN, "FILE.py:FACTORY"])
+
+
+def build_model(
+    factory: Factory, input_shape: tuple[int, ...], n_classes: int, seed: int
+) -> nn.Module:
+    """The model with initial weights that follow from `seed`. The caller's generator is left alone."""
+    with torch_seeded(seed):
+        try:
+            model = factory(input_shape, n_classes)
+        except Refusal:
+            raise
+        except Exception as failure:
+            call = f"factory({input_shape}, {n_classes})"
+            raise Refusal(
+                f"The model's {call} failed: {type(failure).__name__}: {failure}"
+            ) from failure
+    if not isinstance(model, nn.Module):
+        raise Refusal(
+            f"The model's factory must return a torch.nn.Module, not a {type(model).__name__}."
+        )
+    size = sum(
+        p.numel() for p in model.parameters() if not isinstance(p, nn.UninitializedParameter)
+    )
+    if size > MAX_PARAMETERS:
+        raise Refusal(f"The model has {size:,} parameters; the limit is {MAX_PARAMETERS:,}.")
+    return model

@@ -1,0 +1,265 @@
+"""What each client has released in all, and the guarantees that follow from it."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Annotated, Self
+
+import numpy as np
+from pydantic import Discriminator
+
+from fldp_audit.accountants import Budget, Event, SampledGaussian, Setting, TradeOff, spend
+from fldp_audit.accountants.budgets import Rounds
+from fldp_audit.common.errors import Refusal
+from fldp_audit.privacy.plan import Plan, Purpose
+from fldp_audit.privacy.units import UNITS
+from fldp_audit.study import OBSERVERS, Observer, UnitName
+
+TaggedEvent = Annotated[Event, Discriminator("type")]
+# How often each client paid each event, by its number and the purpose.
+Totals = Mapping[tuple[int, Purpose, Event], int]
+
+_MOST_CURVES = 60  # each takes some 20 ms
+_IN_ORDER: tuple[Purpose, ...] = "preprocessing", "training", "evaluation"
+
+
+@dataclass(frozen=True)
+class Charge:
+    """`count` releases, each of which was `event`."""
+
+    purpose: Purpose
+    event: TaggedEvent
+    count: int
+
+    @property
+    def total(self) -> Event:
+        return replace(self.event, steps=self.event.steps * self.count)
+
+
+@dataclass(frozen=True)
+class Spending:
+    """The releases that one unit is in. Units with equal spending have equal guarantees."""
+
+    charges: tuple[Charge, ...] = ()
+
+    @property
+    def events(self) -> list[Event]:
+        return [charge.total for charge in self.charges]
+
+    def only(self, *purposes: Purpose) -> "Spending":
+        return Spending(tuple(each for each in self.charges if each.purpose in purposes))
+
+    @property
+    def training(self) -> Charge:
+        (charge,) = self.only("training").charges
+        return charge
+
+    @property
+    def training_event(self) -> SampledGaussian:
+        """All the rounds as one event."""
+        event = self.training.total
+        if not isinstance(event, SampledGaussian):
+            raise Refusal(f"This release cannot describe training by {event!r}.")
+        return event
+
+    def with_rounds(self, count: int) -> "Spending":
+        training = self.training
+        changed = (
+            replace(each, count=count) if each is training else each for each in self.charges
+        )
+        return Spending(tuple(changed))
+
+    def by_round(self) -> Rounds:
+        """Preprocessing and evaluation count as one round each, and come first."""
+        others = [(event,) for event in self.only("preprocessing", "evaluation").events]
+        rounds = self.only("training").charges
+        return others + [(each.event,) for each in rounds for _ in range(each.count)]
+
+    def curve(self) -> TradeOff:
+        return _curve(self)
+
+
+@lru_cache(maxsize=256)
+def _curve(spending: Spending) -> TradeOff:
+    return TradeOff.of(spending.events)
+
+
+@lru_cache(maxsize=4096)
+def _stated_epsilon(spending: Spending, delta: float, accountant: str, budget: Budget) -> float:
+    return (
+        spend(spending.by_round(), delta, accountant, budget).epsilon if spending.charges else 0.0
+    )
+
+
+def _covering(distinct: list[Spending], at_most: int) -> list[Spending]:
+    """Training is merged into the highest rate, the least noise and the most steps of a group.
+
+    Within a run, all other charges are the same for every client.
+    """
+    trained = [each for each in distinct if each.only("training").charges]
+    if len(trained) <= at_most:
+        return distinct
+    trained.sort(key=lambda each: (each.training_event.sample_rate, each.training_event.steps))
+    merged = [each for each in distinct if not each.only("training").charges]
+    for group in np.array_split(np.arange(len(trained)), at_most):
+        events = [trained[index].training_event for index in group]
+        worst = SampledGaussian(
+            max(each.sample_rate for each in events),
+            min(each.noise_multiplier for each in events),
+            max(each.steps for each in events),
+        )
+        others = trained[group[0]].only("preprocessing", "evaluation").charges
+        merged.append(Spending((*others, Charge("training", worst, 1))))
+    return merged
+
+
+@dataclass(frozen=True)
+class Account:
+    """A unit is either trained on or held out, so it is in one of these two and never in both.
+
+    A whole site is both, and all that it pays is under `trained`.
+    """
+
+    client: str
+    trained: Spending
+    held_out: Spending = Spending()
+
+
+@dataclass(frozen=True)
+class Guarantee:
+    """All that `observer` sees is (`epsilon`, `delta`)-DP for each `unit` that `client` holds.
+
+    `training_epsilon` and the last three numbers describe the rounds alone. `held_out_epsilon` is
+    what units that were not trained on paid for the published metrics.
+    """
+
+    client: str
+    observer: Observer
+    unit: UnitName
+    epsilon: float
+    delta: float
+    adjacency: str
+    accountant: str
+    budget: Budget
+    training_epsilon: float
+    held_out_epsilon: float
+    sample_rate: float
+    noise_multiplier: float
+    steps: int
+
+
+@dataclass(frozen=True)
+class Ledger:
+    accounts: tuple[Account, ...]
+    unit: UnitName
+    trusted: tuple[Observer, ...]
+    delta: float
+    accountant: str
+    budget: Budget
+
+    @classmethod
+    def of(cls, plan: Plan, totals: Totals) -> Self:
+        """A client that has had no turn still lists the event of a round, with a count of 0."""
+        charges: list[list[Charge]] = [[] for _ in plan.clients]
+        no_turn: Totals = {(k, "training", event): 0 for k, event in enumerate(plan.round_events)}
+        for (k, purpose, event), count in {**no_turn, **totals}.items():
+            charges[k].append(Charge(purpose, event, count))
+        accounts = []
+        for client, own in zip(plan.clients, charges, strict=True):
+            spent = Spending(tuple(sorted(own, key=lambda each: _IN_ORDER.index(each.purpose))))
+            if UNITS[plan.unit].is_whole_site:
+                accounts.append(Account(client.name, spent))
+            else:
+                trained = spent.only("preprocessing", "training")
+                accounts.append(Account(client.name, trained, spent.only("evaluation")))
+        method = plan.delta, plan.accountant, plan.budget
+        return cls(tuple(accounts), plan.unit, plan.trust.trusted, *method)
+
+    @classmethod
+    def forecast(cls, plan: Plan) -> Self:
+        """The ledger as it will be once the whole plan has run."""
+        turns: Counter[int] = Counter()
+        for index in filter(plan.is_released, range(plan.rounds)):
+            turns.update(plan.charged(index))
+        totals: dict[tuple[int, Purpose, Event], int] = {
+            (k, "training", plan.round_events[k]): count for k, count in turns.items()
+        }
+        for purpose in _IN_ORDER:
+            if counts := plan.counts_for(purpose):
+                totals |= {(k, purpose, counts.event): counts.passes for k in plan.everyone}
+        return cls.of(plan, totals)
+
+    def epsilon(self, spending: Spending, observer: Observer = "public") -> float:
+        if observer in self.trusted:
+            return math.inf if any(charge.count for charge in spending.charges) else 0.0
+        return _stated_epsilon(spending, self.delta, self.accountant, self.budget)
+
+    def guarantee(self, account: Account, observer: Observer) -> Guarantee:
+        """Valid for zero-out neighbours: one unit's data is replaced by nothing, its place staying."""
+        held_out, event = self.epsilon(account.held_out, observer), account.trained.training_event
+        return Guarantee(
+            client=account.client,
+            observer=observer,
+            unit=self.unit,
+            epsilon=max(self.epsilon(account.trained, observer), held_out),
+            delta=self.delta,
+            adjacency="zero-out",
+            accountant=self.accountant,
+            budget=self.budget,
+            training_epsilon=self.epsilon(account.trained.only("training"), observer),
+            held_out_epsilon=held_out,
+            sample_rate=event.sample_rate,
+            noise_multiplier=0.0 if observer in self.trusted else event.noise_multiplier,
+            steps=event.steps,
+        )
+
+    def guarantees(self) -> list[Guarantee]:
+        return [self.guarantee(each, observer) for each in self.accounts for observer in OBSERVERS]
+
+    @cached_property
+    def by_exposure(self) -> list[int]:
+        """The clients' numbers, the worst-off first."""
+        epsilons = [self.epsilon(account.trained) for account in self.accounts]
+        return sorted(range(len(epsilons)), key=lambda k: -epsilons[k])
+
+    @property
+    def worst_account(self) -> Account:
+        return self.accounts[self.by_exposure[0]]
+
+    def worst_guarantee(self, observer: Observer = "public") -> Guarantee:
+        return self.guarantee(self.worst_account, observer)
+
+    def worst_setting(self, target: float | None) -> Setting:
+        """The worst-off client's training, with the run's target ε or else its noise."""
+        spent = self.worst_account.trained
+        if not spent.training.count:
+            raise Refusal("This run has not released a round.")
+        event = spent.with_rounds(1).training_event
+        return Setting(
+            sample_rate=event.sample_rate,
+            steps_per_round=event.steps,
+            rounds=spent.training.count,
+            delta=self.delta,
+            epsilon=target,
+            noise_multiplier=None if target else event.noise_multiplier,
+            earlier=spent.with_rounds(0).by_round(),
+        )
+
+    @cached_property
+    def spendings(self) -> list[Spending]:
+        """Every different spending that some unit has."""
+        both = (spent for each in self.accounts for spent in (each.trained, each.held_out))
+        return [spent for spent in dict.fromkeys(both) if spent.charges]
+
+    def curves(self) -> list[TradeOff]:
+        """Trade-off curves whose upper envelope covers every unit."""
+        if len(self.spendings) > _MOST_CURVES:
+            return [TradeOff.of_guarantee(self.worst_guarantee().epsilon, self.delta)]
+        return [spent.curve() for spent in self.spendings]
+
+    @property
+    def covering_spendings(self) -> list[Spending]:
+        """So few that each can be analysed, and such that no unit reveals more than one of them."""
+        return _covering(self.spendings, _MOST_CURVES)

@@ -1,0 +1,130 @@
+"""The one source of both what runs and what is accounted, so that the two cannot disagree."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from fldp_audit.accountants import Budget, Event
+from fldp_audit.common.arrays import Floats
+from fldp_audit.privacy.mechanisms import AnyMechanism, ClientPlan, NoisyCounts
+from fldp_audit.privacy.trust import AnyTrustModel, Noise
+from fldp_audit.study import UnitName
+
+Purpose = Literal["preprocessing", "training", "evaluation"]
+
+_DROPOUT_STREAM = 2  # of the public generator; the schedule uses another
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Everything here is public. docs/privacy.md proves `costs` for each trust model and unit."""
+
+    trust: AnyTrustModel
+    unit: UnitName
+    mechanism: AnyMechanism
+    clients: tuple[ClientPlan, ...]
+    rounds: int
+    schedule: tuple[tuple[int, ...], ...] | None = None  # who takes part when; None is everyone
+    client_sample_rate: float = 1.0  # secret Poisson sampling of clients
+    dropout_rate: float = 0.0  # simulated, from the seed
+    seed: int = 0
+
+    server_learning_rate: float = 1.0
+    server_noise_multiplier: float = 0.0
+    sites_per_person: int = 1
+    preprocessing: NoisyCounts | None = None
+    evaluation: NoisyCounts | None = None
+
+    epsilon: float | None = None  # the target, if there is one
+    delta: float
+    accountant: str = "prv"
+    budget: Budget = "whole-run"
+
+    @property
+    def everyone(self) -> range:
+        return range(len(self.clients))
+
+    @property
+    def clients_per_round(self) -> int:
+        return len(self.invited(0))
+
+    def invited(self, index: int) -> Sequence[int]:
+        return self.schedule[index] if self.schedule else self.everyone
+
+    def present(self, index: int) -> Sequence[int]:
+        """Those invited to the round who do not drop out."""
+        invited = self.invited(index)
+        if not self.dropout_rate:
+            return invited
+        chances = np.random.default_rng([self.seed, _DROPOUT_STREAM, index]).random(len(invited))
+        return tuple(np.asarray(invited)[chances >= self.dropout_rate].tolist())
+
+    def is_released(self, index: int) -> bool:
+        """With too many dropouts the sum lacks noise, and secure aggregation keeps it sealed."""
+        return len(self.invited(index)) - len(self.present(index)) <= self.trust.tolerated_dropouts
+
+    def charged(self, index: int) -> Sequence[int]:
+        """Whose budget the round uses. A person at several sites may be at any that takes part."""
+        return self.invited(index) if self.sites_per_person == 1 else self.everyone
+
+    @cached_property
+    def round_events(self) -> list[Event]:
+        """What a round reveals about one unit of each client, to any observer who is not trusted."""
+        sites = self.sites_per_person
+        events: list[Event] = []
+        for client in self.clients:
+            added = Noise(client.noise_multiplier, self.server_noise_multiplier)
+            counted = self.trust.counted_noise(added, self.clients_per_round) / self.noise_split
+            event = self.mechanism.event(client, counted, self.client_sample_rate)
+            events.append(replace(event, steps=event.steps * sites))
+        return events
+
+    @property
+    def noise_split(self) -> float:
+        """One pooled sum holds all of a person's sites, so each gets an equal part of its variance."""
+        return math.sqrt(self.sites_per_person) if self.trust.pools_noise else 1.0
+
+    def counts_for(self, purpose: Purpose) -> NoisyCounts | None:
+        return {"preprocessing": self.preprocessing, "evaluation": self.evaluation}.get(purpose)
+
+    def counts_noise(self, counts: NoisyCounts) -> Noise:
+        return self.trust.share_out(counts.noise_multiplier, len(self.clients))
+
+    def costs(self, purpose: Purpose, number: int) -> dict[int, Event]:
+        """What that pass or round costs each client who pays. It is empty if the plan has none such."""
+        if purpose == "training":
+            planned = 0 <= number < self.rounds and self.is_released(number)
+            return {k: self.round_events[k] for k in self.charged(number)} if planned else {}
+        counts = self.counts_for(purpose)
+        if counts is None or not 0 <= number < counts.passes:
+            return {}
+        return dict.fromkeys(self.everyone, counts.event)
+
+    @cached_property
+    def client_weights(self) -> Floats:
+        return np.array([client.units for client in self.clients], float)
+
+    @cached_property
+    def update_noise_stds(self) -> Floats:
+        """Of each client's own noise, in each coordinate of its update."""
+        return np.array([self.mechanism.update_noise_std(client) for client in self.clients])
+
+    @cached_property
+    def server_noise_std(self) -> float:
+        """Of the noise that a trusted server adds to the weighted sum, before dividing."""
+        sensitivity = max(c.units * self.mechanism.update_sensitivity(c) for c in self.clients)
+        return self.server_noise_multiplier * sensitivity
+
+    def sum_noise_std(self, clients: Sequence[int]) -> float:
+        """Of all the noise in the weighted sum of those clients' updates."""
+        own = (self.client_weights * self.update_noise_stds)[list(clients)]
+        return math.sqrt(own @ own + self.server_noise_std**2)
+
+    def total_weight(self, index: int) -> float:
+        """What the weighted sum is divided by. It is an expectation where clients are sampled in secret."""
+        weights = self.client_weights[list(self.schedule[index]) if self.schedule else slice(None)]
+        return self.client_sample_rate * float(weights.sum())

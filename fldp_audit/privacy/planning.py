@@ -1,0 +1,184 @@
+"""From options and a schema to a plan. No row is in reach, and what no proof covers is refused."""
+
+import math
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from fldp_audit.accountants import calibrate_noise, get_accountant
+from fldp_audit.common.errors import Refusal
+from fldp_audit.privacy import counts_planning
+from fldp_audit.privacy.defaults import TrainingDefaults, default_delta
+from fldp_audit.privacy.ledger import Ledger, Spending
+from fldp_audit.privacy.mechanisms import mechanism_for
+from fldp_audit.privacy.plan import Plan
+from fldp_audit.privacy.trust import TrustModel, choose_trust
+from fldp_audit.privacy.units import UNITS
+from fldp_audit.schema import Schema
+from fldp_audit.study import PrivacyOptions, TrainingOptions
+
+MAX_CLIENT_ROUNDS = 20_000_000
+
+_SCHEDULE_STREAM = 1  # of the public generator; dropouts use another
+
+
+def _delta(privacy: PrivacyOptions, trust: TrustModel, schema: Schema) -> float:
+    """δ is held against all units together, since each has its own chance of an exception."""
+    sizes, whole_sites = [each.units for each in schema.clients], UNITS[schema.unit].is_whole_site
+    everyone = sum(sizes) + (0 if whole_sites else sum(each.held_out for each in schema.clients))
+    default = default_delta(everyone, sum(sizes) if trust.pools_noise else max(sizes))
+    if privacy.large_delta and not schema.public_data:
+        raise Refusal("--large-delta is for public data only.")
+    if (privacy.delta or 0) >= 1 / everyone and not (privacy.no_privacy or privacy.large_delta):
+        raise Refusal(
+            f"A delta of {privacy.delta:g} is at least 1/{everyone}, so it would allow publishing"
+            f" one {schema.unit} outright. Choose one well below that, such as {default:g}."
+        )
+    return privacy.delta or default
+
+
+def _schedule(clients: int, cohort: int, rounds: int, seed: int) -> tuple[tuple[int, ...], ...]:
+    """Random, but even. It is public, so no guarantee is amplified by it."""
+    random, turns = np.random.default_rng([seed, _SCHEDULE_STREAM]), np.zeros(clients)
+    schedule = []
+    for _ in range(rounds):
+        chosen = np.sort(np.argpartition(turns + random.random(clients), cohort - 1)[:cohort])
+        turns[chosen] += 1
+        schedule.append(tuple(chosen.tolist()))
+    return tuple(schedule)
+
+
+def _outline(
+    training: TrainingOptions,
+    privacy: PrivacyOptions,
+    schema: Schema,
+    defaults: TrainingDefaults,
+    seed: int,
+) -> Plan:
+    """The plan, still without noise."""
+    unit, trust = UNITS[schema.unit], choose_trust(privacy)
+    mechanism, (clients, rounds) = mechanism_for(unit).outline(
+        training, privacy, trust, schema, defaults
+    )
+    rounds, cohort = training.rounds or rounds, training.clients_per_round or len(clients)
+    if cohort > len(clients):
+        raise Refusal(f"--clients-per-round is {cohort}, but there are {len(clients)} clients.")
+    if rounds * len(clients) > MAX_CLIENT_ROUNDS:
+        raise Refusal(
+            f"Rounds times clients is {rounds * len(clients):,}; the limit is"
+            f" {MAX_CLIENT_ROUNDS:,}."
+        )
+    in_secret = trust.hides_participants and unit.is_whole_site
+    scheduled = cohort < len(clients) and not in_secret
+    return Plan(
+        trust=trust,
+        unit=schema.unit,
+        mechanism=mechanism,
+        clients=clients,
+        rounds=rounds,
+        schedule=_schedule(len(clients), cohort, rounds, seed) if scheduled else None,
+        client_sample_rate=cohort / len(clients) if in_secret else 1.0,
+        seed=seed,
+        server_learning_rate=training.server_learning_rate or 1.0,
+        sites_per_person=schema.sites_per_person,
+        epsilon=privacy.epsilon,
+        delta=_delta(privacy, trust, schema),
+        accountant=privacy.accountant,
+        budget=privacy.budget,
+    )
+
+
+def _with_noise(plan: Plan, needed: list[float]) -> Plan:
+    """`needed` has the noise multiplier that each client's guarantee must count."""
+    if plan.trust.pools_noise:
+        needed = [max(needed)] * len(needed)
+    shares = [plan.trust.share_out(each, plan.clients_per_round) for each in needed]
+    clients = tuple(
+        replace(client, noise_multiplier=noise.client)
+        for client, noise in zip(plan.clients, shares, strict=True)
+    )
+    return replace(plan, clients=clients, server_noise_multiplier=shares[0].server)
+
+
+def _calibrated(plan: Plan, epsilon: float) -> Plan:
+    @cache
+    def noise_for(spent: Spending) -> float:
+        event = spent.with_rounds(1).training_event
+        return plan.noise_split * calibrate_noise(
+            sample_rate=event.sample_rate,
+            steps_per_round=event.steps,
+            rounds=max(spent.training.count, 1),
+            epsilon=epsilon,
+            delta=plan.delta,
+            accountant=plan.accountant,
+            budget=plan.budget,
+            earlier=spent.with_rounds(0).by_round(),
+        )
+
+    return _with_noise(plan, [noise_for(each.trained) for each in Ledger.forecast(plan).accounts])
+
+
+def _worst_epsilon(plan: Plan) -> float:
+    return Ledger.forecast(plan).worst_guarantee().epsilon
+
+
+def _cut_to_budget(plan: Plan, epsilon: float) -> Plan:
+    def first(rounds: int) -> Plan:
+        schedule = plan.schedule and plan.schedule[:rounds]
+        return replace(plan, rounds=rounds, schedule=schedule, epsilon=epsilon)
+
+    affordable, too_many = 0, plan.rounds + 1
+    while too_many - affordable > 1:
+        middle = (affordable + too_many) // 2
+        if _worst_epsilon(first(middle)) <= epsilon:
+            affordable = middle
+        else:
+            too_many = middle
+    if not affordable:
+        raise Refusal(f"Even one round costs more than an epsilon of {epsilon:g} at this noise.")
+    return first(affordable)
+
+
+def _final_noise_std(plan: Plan) -> float:
+    """Of all the noise that ends up in each weight of the final model."""
+
+    def variance(index: int) -> float:
+        return (plan.sum_noise_std(plan.invited(index)) / plan.total_weight(index)) ** 2
+
+    total = sum(map(variance, range(plan.rounds))) if plan.schedule else plan.rounds * variance(0)
+    return plan.server_learning_rate * math.sqrt(total)
+
+
+def make_plan(
+    training: TrainingOptions,
+    privacy: PrivacyOptions,
+    schema: Schema,
+    defaults: TrainingDefaults,
+    seed: int = 0,
+) -> Plan:
+    """Guarantee: with a target ε, running the whole plan keeps every unit within it."""
+    if privacy.epsilon is None and privacy.noise_multiplier is None and not privacy.no_privacy:
+        raise Refusal("Give one of --epsilon, --noise-multiplier and --no-privacy.")
+    if privacy.stop_at_epsilon and privacy.noise_multiplier is None:
+        raise Refusal("--stop-at-epsilon goes with --noise-multiplier.")
+    get_accountant(privacy.accountant)
+    plan = _outline(training, privacy, schema, defaults, seed)
+    if privacy.epsilon:
+        plan = counts_planning.with_shared_budget(plan, schema, privacy.epsilon)
+        plan = _calibrated(plan, privacy.epsilon)
+    else:
+        plan = _with_noise(plan, [privacy.noise_multiplier or 0.0] * len(plan.clients))
+        epsilon = privacy.stop_at_epsilon or _worst_epsilon(plan)
+        plan = counts_planning.with_shared_budget(plan, schema, epsilon)
+        if privacy.stop_at_epsilon:
+            plan = _cut_to_budget(plan, privacy.stop_at_epsilon)
+    mechanism, server_rate = plan.mechanism.tuned(training, _final_noise_std(plan), defaults)
+    # The noise was set for a run that loses no round.
+    plan = replace(
+        plan,
+        mechanism=mechanism,
+        server_learning_rate=server_rate,
+        dropout_rate=privacy.dropout_rate,
+    )
+    return counts_planning.with_held_out_budget(plan, schema)

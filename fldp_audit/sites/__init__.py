@@ -1,0 +1,1 @@
+"""The sites' side of FedAvg: what holds rows, and the one door out of it."""

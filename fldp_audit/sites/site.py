@@ -1,0 +1,106 @@
+"""The one door out of a site."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from fldp_audit.common.arrays import Floats, Indices
+from fldp_audit.common.errors import Failure
+from fldp_audit.data.holdings import Holdings
+from fldp_audit.federation.messages import (
+    EvaluationRequest,
+    HistogramRequest,
+    Release,
+    Request,
+    TrainingRequest,
+)
+from fldp_audit.models.architecture import Architecture
+from fldp_audit.privacy.plan import Plan
+from fldp_audit.schema import Codes
+from fldp_audit.sites import counting
+from fldp_audit.sites.local_training import Listener, LocalTraining, StackedClients
+from fldp_audit.store.journal import Journal
+
+
+class RequestRefused(Failure):
+    """A request that the plan does not pay for. Whether one is refused depends on no row."""
+
+
+class Site:
+    """Holds the rows of some of the plan's clients, and lets out nothing but a `Release`.
+
+    The simulation gives one site all the clients, which then train in one stack. Each still has its
+    own noise and its own entries in the ledger. The `listener` is the owner's, and stays private.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        clients: Sequence[int],
+        holdings: Holdings,
+        architecture: Architecture,
+        ledger: Journal,
+    ) -> None:
+        self._plan, self._clients, self._ledger = plan, clients, ledger
+        self._holdings, self._architecture = holdings, architecture
+        self._stacked: tuple[Codes, StackedClients] | None = None
+        self.listener: Listener | None = None
+
+    def answer(self, request: Request) -> Release:
+        """Guarantee: the values are a post-processing of the events, given the trust model's other
+        noise, and those events are in the ledger on disk before this returns. Each pass and round
+        of the plan is answered once, so the site never spends more than the plan. The latest request
+        may be repeated, and gets the same release for no second charge.
+        """
+        name = f"{request.purpose} request {request.number + 1}"
+        if not (costs := self._plan.costs(request.purpose, request.number)):
+            raise RequestRefused(f"The plan has no {name}.")
+        events = {client: costs[client] for client in self._clients if client in costs}
+        key, digest = (request.purpose, request.number), request.digest()
+        if not self._ledger.has_charged(key):
+            self._ledger.charge(key, digest, events, self._values(request))
+        if (values := self._ledger.answer_to(key, digest)) is None:
+            raise RequestRefused(f"The {name} was already answered, and cannot be paid for twice.")
+        return Release(values, events)
+
+    def _values(self, request: Request) -> np.ndarray:
+        match request:
+            case HistogramRequest():
+                rows, weights = self._own(self._holdings.split.members)
+                exact = counting.histograms(self._holdings.dataset, rows, weights, request.binnings)
+                return self._with_noise(request, exact, len(request.binnings))
+            case TrainingRequest():
+                start = torch.from_numpy(request.weights).to(self._holdings.device)[None]
+                total = self._stack(request.codes).weighted_sum(
+                    start, request.number, self.listener
+                )
+                return total[0].cpu().numpy()
+            case EvaluationRequest():
+                exact = counting.tallies(
+                    self._architecture.schema.task,
+                    self._architecture.trainer(request.codes),
+                    torch.from_numpy(request.weights).to(self._holdings.device),
+                    self._holdings.records(request.codes),
+                    *self._own(self._holdings.held_out),
+                )
+                return self._with_noise(request, exact, histograms=1)
+
+    def _own(self, rows_by_client: list[Indices]) -> tuple[Indices, Floats]:
+        rows = np.concatenate([rows_by_client[client] for client in self._clients])
+        return rows, self._holdings.row_weights(rows, self._plan.sites_per_person)
+
+    def _with_noise(self, request: Request, exact: Floats, histograms: int) -> Floats:
+        """Only the sum of the clients' counts leaves, so their noise is drawn as one."""
+        counts = self._plan.counts_for(request.purpose)
+        assert counts
+        noise = self._plan.counts_noise(counts)._replace(server=0.0)
+        return counts.add_noise(exact, noise.in_sum(len(self._clients)), histograms)
+
+    def _stack(self, codes: Codes) -> StackedClients:
+        if self._stacked is None or self._stacked[0] != codes:
+            trainer, records = self._architecture.trainer(codes), self._holdings.records(codes)
+            own = [self._holdings.trained[client] for client in self._clients]
+            training = LocalTraining(self._plan, trainer, records)
+            self._stacked = codes, StackedClients(training, own, self._clients)
+        return self._stacked[1]

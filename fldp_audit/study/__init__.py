@@ -1,0 +1,33 @@
+"""Everything that a user may choose, grouped by concern. Each layer is handed only its own part."""
+
+from fldp_audit.study.options import (
+    OBSERVERS,
+    AuditOptions,
+    ColumnFacts,
+    DataOptions,
+    Disclosure,
+    ModelOptions,
+    Observer,
+    PrivacyOptions,
+    SplitOptions,
+    TrainingOptions,
+    UnitName,
+    flag,
+)
+from fldp_audit.study.study import Study
+
+__all__ = [
+    "OBSERVERS",
+    "AuditOptions",
+    "ColumnFacts",
+    "DataOptions",
+    "Disclosure",
+    "ModelOptions",
+    "Observer",
+    "PrivacyOptions",
+    "SplitOptions",
+    "Study",
+    "TrainingOptions",
+    "UnitName",
+    "flag",
+]

@@ -1,0 +1,237 @@
+"""The parts of a study. Each option is a command-line flag, a study-file key and a keyword.
+
+An option that is left at None gets its value from a rule; docs/training.md has them.
+"""
+
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, ClassVar, Literal, get_args, get_origin
+
+TrustName = Literal["local", "distributed", "central"]
+UnitName = Literal["record", "person", "client"]
+Observer = Literal["server", "client", "public"]
+OBSERVERS: tuple[Observer, ...] = get_args(Observer)
+
+BUILT_IN_DATA = ("breast-cancer", "digits", "heart", "mnist", "femnist", "acute", "adult")
+MAX_CLIENTS = 10_000
+MAX_ROUNDS = 100_000
+
+_POSITIVE = 1e-12, 1e12
+_FRACTION = 0, 0.999
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def choices_of(option: Field[Any]) -> tuple[str, ...]:
+    kinds = option.type, *get_args(option.type)
+    return next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
+
+
+def _option(help: str, default: Any = None, *, within: Any = None, metavar: str = "") -> Any:
+    return field(default=default, metadata={"help": help, "within": within, "metavar": metavar})
+
+
+class _Closed:
+    __pydantic_config__: ClassVar[Any] = {"extra": "forbid", "coerce_numbers_to_str": True}
+
+
+@dataclass(frozen=True)
+class ColumnFacts(_Closed):
+    """What is known about a column without looking at the private rows."""
+
+    kind: Literal["number", "category", "yes/no", "date"] | None = None
+    range: tuple[Any, Any] | None = None  # numbers or dates; values outside are clipped
+    categories: tuple[str, ...] | None = None
+    missing: bool = False  # with a range: give the model a flag for a missing value
+
+
+@dataclass(frozen=True)
+class Disclosure(_Closed):
+    """What a report should say that only the user knows."""
+
+    title: str | None = None
+    organisation: str | None = None
+    contact: str | None = None
+    sector: str | None = None
+    region: str | None = None
+    purpose: str | None = None
+    data_source: str | None = None
+    recipients: str | None = None
+    justification: str | None = None
+    tuning: str | None = None
+    earlier_releases: str | None = None
+    security: str | None = None
+
+
+@dataclass(frozen=True)
+class Part(_Closed):
+    heading: ClassVar[str]
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [each.name for each in fields(cls)]
+
+    @classmethod
+    def flags(cls) -> list[Field[Any]]:
+        """The options that the command line has too. The others are tables in the study file."""
+        return [each for each in fields(cls) if each.metadata]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(Part):
+    """How to read the data. In Python, `data` may be a data frame, arrays or a PyTorch data set."""
+
+    heading = "Data"
+
+    data: Any = _option(f"A path, or one of {', '.join(BUILT_IN_DATA)}.", metavar="NAME|PATH")
+    label: str | None = _option("The column to predict.", metavar="COLUMN")
+    client_column: str | None = _option("The column that names each row's site.", metavar="COLUMN")
+    person_column: str | None = _option("The column that says whose row it is.", metavar="COLUMN")
+    drop: tuple[str, ...] = _option("Keep a column from the model.", (), metavar="COLUMN")
+    keep: tuple[str, ...] = _option(
+        "Use a column although it looks like an identifier.", (), metavar="COLUMN"
+    )
+    sheet: str | None = _option("The sheet of a workbook that has several.", metavar="NAME")
+    decimal: Literal["point", "comma"] | None = _option(
+        "The decimal mark, where 1,234 is ambiguous."
+    )
+    date_order: Literal["day-first", "month-first"] | None = _option("How to read 01/02/2024.")
+    classes: tuple[str, ...] = _option(
+        "Declare a value of the label as public.", (), metavar="VALUE"
+    )
+    sites: tuple[str, ...] = _option("Declare a site's name as public.", (), metavar="NAME")
+    public_data: bool = _option("The rows are no secret, so one report may hold everything.", False)
+    columns: dict[str, ColumnFacts] = field(default_factory=dict)
+
+    @property
+    def is_built_in(self) -> bool:
+        return isinstance(self.data, str) and self.data in BUILT_IN_DATA
+
+    @property
+    def is_public(self) -> bool:
+        return self.public_data or self.is_built_in
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitOptions(Part):
+    """Which rows each client holds, and which of them are held out."""
+
+    heading = "Split"
+
+    clients: int | None = _option("The number of clients.", within=(1, MAX_CLIENTS))
+    partition: Literal["iid", "dirichlet", "natural"] | None = _option(
+        "How rows are dealt to clients. Natural where the data has sites."
+    )
+    dirichlet_alpha: float = _option(
+        "Smaller makes clients' labels differ more.", 0.5, within=(1e-3, 1e6)
+    )
+    sites_per_person: int | None = _option(
+        "The most sites at which one person's rows are used.", within=(1, MAX_CLIENTS)
+    )
+    max_records: int | None = _option(
+        "Train on at most this many rows, or with --person-column people.", within=(1, 10**10)
+    )
+    test_share: float = _option("The share of rows held out.", 0.2, within=(0.001, 0.9))
+    reserve: int = _option(
+        "Where the data has its own test set: the most rows to set aside as non-members.",
+        2000,
+        within=(0, 10**9),
+    )
+    seed: int = _option(
+        "Sets the split and the initial weights, never the noise.", 0, within=(0, 2**63 - 1)
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(Part):
+    """In Python, `model` may be a function `factory(input_shape, n_classes)`."""
+
+    heading = "Model"
+
+    model: Any = _option("logreg, mlp, cnn, small-cnn or FILE.py:FACTORY.", metavar="MODEL")
+    device: Literal["cpu", "cuda"] = _option("Where to train.", "cpu")
+    engine: Literal["fast", "opacus"] = _option("Opacus is the slower reference.", "fast")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingOptions(Part):
+    heading = "Training"
+
+    rounds: int | None = _option("The number of rounds.", within=(1, MAX_ROUNDS))
+    clients_per_round: int | None = _option(
+        "Sample this many clients a round.", within=(1, MAX_CLIENTS)
+    )
+    local_epochs: float | None = _option("Passes over a client's data a round.", within=(1e-6, 1e6))
+    local_steps: int | None = _option("Steps a round, in place of epochs.", within=(1, 10**7))
+    batch_size: int | None = _option("The expected size of a Poisson batch.", within=(1, 10**10))
+    learning_rate: float | None = _option("The clients' learning rate.", within=_POSITIVE)
+    momentum: float = _option("The clients' momentum.", 0.0, within=_FRACTION)
+    server_learning_rate: float | None = _option("Scales the averaged update.", within=_POSITIVE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrivacyOptions(Part):
+    heading = "Privacy"
+
+    epsilon: float | None = _option(
+        "The budget; the noise is calibrated to it.", within=(1e-6, 1e6)
+    )
+    noise_multiplier: float | None = _option("Fixed noise, in clip norms.", within=(0, 1e6))
+    no_privacy: bool = _option("Train without clipping or noise.", False)
+    stop_at_epsilon: float | None = _option(
+        "With fixed noise: stop before this is exceeded.", within=(1e-6, 1e6)
+    )
+    delta: float | None = _option("1e-5 by default, or less for large data.", within=(1e-20, 0.999))
+    large_delta: bool = _option(
+        "On public data: accept a delta of 1/n or more, as some papers use.", False
+    )
+    clip_norm: float | None = _option(
+        "The most that one unit can contribute to a step.", within=(1e-9, 1e9)
+    )
+    accountant: str = _option(
+        "basic, advanced, rdp, prv, prv-microsoft or a plug-in.", "prv", metavar="NAME"
+    )
+    budget: Literal["whole-run", "per-round"] = _option(
+        "Compose all rounds, or split evenly.", "whole-run"
+    )
+    trust: TrustName = _option("Who adds the noise.", "local")
+    unit: UnitName | None = _option(
+        "What is protected: a record, or with --person-column a person."
+    )
+    colluders: int = _option(
+        "How many curious clients pool what they see.", 1, within=(1, MAX_CLIENTS)
+    )
+    dropouts: int = _option(
+        "Distributed: how many clients may drop out of a round.", 0, within=(0, MAX_CLIENTS)
+    )
+    dropout_rate: float = _option(
+        "Distributed: each client's chance to drop out.", 0.0, within=_FRACTION
+    )
+
+    @property
+    def makes_claim(self) -> bool:
+        return bool(self.epsilon or self.noise_multiplier)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditOptions(Part):
+    heading = "Audit"
+
+    attack: tuple[str, ...] = _option(
+        "A family (canary, membership, property) or one attack.", (), metavar="NAME"
+    )
+    observer: tuple[Observer, ...] = _option("Whose view to attack from. All by default.", ())
+    property: str | None = _option("The group whose share is inferred.", metavar="COLUMN=VALUE")
+    property_low: float = _option(
+        "The group's share in a client with few of it.", 0.2, within=(0, 1)
+    )
+    property_high: float = _option("Its share in a client with many.", 0.5, within=(0, 1))
+    thorough: bool = _option("Spend up to ten minutes on a tighter audit.", False)
+    audit_seconds: float | None = _option("About how long the audit may take.", within=(0.1, 1e6))
+    baselines: bool = _option("Train the comparison models even where that is slow.", False)
+    scheduler: str | None = _option("Spread the work over this Dask cluster.", metavar="ADDRESS")
+
+
+TRAINING_PARTS = DataOptions, SplitOptions, ModelOptions, TrainingOptions, PrivacyOptions
+PARTS = *TRAINING_PARTS, AuditOptions
