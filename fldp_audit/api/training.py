@@ -58,7 +58,7 @@ def _describe(study: Study) -> Description:
     data = study.data.data
     return Description(
         run_id=uuid4().hex,
-        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        started=datetime.now(UTC).date().isoformat(),
         data=PurePath(data).name if isinstance(data, str | PurePath) else "data in memory",
         model=model_name(study.model.model),
         options=serial.plain(shown),

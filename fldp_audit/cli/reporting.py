@@ -54,7 +54,9 @@ def upgrade(folders: tuple[Path, ...]) -> Answer:
     from fldp_audit.cli import terminal
 
     done = [str(upgrading.upgrade(folder)) for folder in folders]
-    return Answer({"folders": done}, lambda: terminal.say(f"Up to date: {', '.join(done)}"))
+    return Answer(
+        {"folders": done}, lambda: terminal.say(f"Now in the current format: {', '.join(done)}")
+    )
 
 
 @command

@@ -72,10 +72,14 @@ def _sites_per_person(holdings: Holdings, declared: int | None, needed: int) -> 
 def _clients(holdings: Holdings, needed: int) -> tuple[ClientShape, ...]:
     """A site's name is published only if it has the `needed` units; else it could be one unit's."""
     shapes, whole_sites = [], UNITS[holdings.unit].is_whole_site
+    rows = holdings.split.outsiders
+    outsiders = grouped(rows, holdings.split.client_of[rows], holdings.clients)
     for client, name in enumerate(holdings.names):
         units = holdings.places_among(holdings.split.members[client])
         held_out = 1 if whole_sites else holdings.places_among(holdings.held_out[client])
-        is_public = (1 if whole_sites else units + held_out) >= needed
+        # A test set of its own is dealt to the clients in turn, so its rows are not this site's.
+        own = units + holdings.places_among(outsiders[client])
+        is_public = (1 if whole_sites else own) >= needed
         shapes.append(ClientShape(name if is_public else numbered(client), units, held_out))
     if len({shape.name for shape in shapes}) < len(shapes):  # a site is itself called "client 2"
         shapes = [ClientShape(numbered(k), e.units, e.held_out) for k, e in enumerate(shapes)]
@@ -115,4 +119,5 @@ def agree_schema(
         columns=declared_codes(dataset),
         sites_per_person=_sites_per_person(holdings, split.sites_per_person, needed),
         public_data=data.is_public,
+        clients_are_sites=holdings.split.names is not None,
     )

@@ -212,6 +212,8 @@ def read_leaf(folder: Path) -> Arrays:
                 for user, own in json.loads(path.read_bytes())["user_data"].items():
                     if len(own["x"]) != len(own["y"]):
                         raise Refusal(f"In {path.name}, x and y of {user!r} differ in length.")
+                    if not own["y"] and not suffix:  # skipping it would change the public sites
+                        raise Refusal(f"In {path.name}, {user!r} has no rows. Remove that user.")
                     if own["y"]:
                         x = np.array(own["x"], np.float32)
                         is_image = x.shape[1:] == (784,)

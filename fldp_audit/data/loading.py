@@ -45,14 +45,17 @@ def _read_folder(folder: Path, options: DataOptions) -> Cells | arrays.Arrays:
     ] or tables  # such as a README
     if not tables:
         raise Refusal(f"The folder {folder} holds no tables, NumPy arrays, IDX files or LEAF data.")
-    return stack([read_table(path, options.sheet) for path in _check_bytes(tables)])
+    return stack(
+        [read_table(path, options.sheet, options.decimal) for path in _check_bytes(tables)],
+        options.decimal,
+    )
 
 
 def _read_file(path: Path, options: DataOptions) -> Cells | arrays.Arrays:
     _check_bytes([path])
     suffix = path.suffix.lower()
     if suffix in TABLE_SUFFIXES:
-        return read_table(path, options.sheet)
+        return read_table(path, options.sheet, options.decimal)
     if suffix == ".npz":
         return arrays.read_numpy([path])
     if suffix == ".npy":
@@ -93,7 +96,7 @@ def read(options: DataOptions) -> Cells | arrays.Arrays:
     if isinstance(data, tuple) and len(data) == 2:
         features, labels = data
         if hasattr(features, "columns"):
-            cells = of_frame(features)
+            cells = of_frame(features, options.decimal)
             if len(cells) != len(labels):
                 raise Refusal(f"There are {len(cells)} rows of features and {len(labels)} labels.")
             cells.columns[options.label or "label"] = of_frame(
@@ -104,7 +107,7 @@ def read(options: DataOptions) -> Cells | arrays.Arrays:
     if isinstance(data, Mapping) and np.ndim(data.get("x", ())) > 1:
         return dict(data)
     if isinstance(data, Mapping) or hasattr(data, "columns"):
-        return of_frame(data)
+        return of_frame(data, options.decimal)
     if data is None:
         raise Refusal(f"Say what to train on with --data: a path, or one of {', '.join(BUILT_IN)}.")
     raise Refusal(f"Data of type {type(data).__name__} is not supported.")

@@ -146,7 +146,8 @@ class _Lottery:
         for client, rows in enumerate(by_client):
             holders, holder_of = np.unique(self.holder_of[rows], return_inverse=True)
             random = np.random.default_rng([self.options.seed, _CLIENT_STREAM, client])
-            count = max(self._training_count(len(holders), len(by_client)), 1)
+            count = self._training_count(len(holders), len(by_client))
+            count = max(min(count, len(holders) - bool(self.options.reserve)), 1)
             member[rows] = (random.permutation(len(holders)) < count)[holder_of]
         return member
 

@@ -59,6 +59,12 @@ class Coordinator:
     def _ask(self, request: Request) -> np.ndarray:
         return self._server.total(self._runtime(request))
 
+    def _keep(self, name: str, step: int, content: bytes) -> None:
+        """A result with the server's noise must outlive a crash, since the next request shows it."""
+        self._saved.save(name, step, content)
+        if "server" in self._plan.trust.trusted:
+            self._saved.sync()
+
     def preprocess(self) -> Codes:
         """Every pass is made, even with nothing left to learn, so that the cost is known beforehand."""
         plan, counts = self._plan, self._plan.preprocessing
@@ -76,7 +82,7 @@ class Coordinator:
             noisy = self._server.pool(counts, total, len(binnings))
             noise_std = counts.noise_std(pooled, len(binnings))
             codes = preprocessing.refined(codes, binnings, noisy, noise_std, units)
-            self._saved.save("preprocessing", number + 1, serial.dumps(codes).encode())
+            self._keep("preprocessing", number + 1, serial.dumps(codes).encode())
         return codes
 
     def progress(self, initial: Tensor) -> tuple[int, Tensor]:
@@ -103,7 +109,7 @@ class Coordinator:
                 weights = self._server.step(weights[None], torch.from_numpy(total)[None], index)[0]
             else:
                 logger.info("Round %d lost too many clients, and is not released.", index + 1)
-            self._saved.save("training", index + 1, weights.numpy().astype("<f4").tobytes())
+            self._keep("training", index + 1, weights.numpy().astype("<f4").tobytes())
             self._stop_if_diverged(weights, index + 1)
             yield Round(index, before, weights)
 

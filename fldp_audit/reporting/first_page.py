@@ -136,6 +136,8 @@ def _published_quality(run: RunReport) -> Iterator[Block]:
         return
     places = sum(client.held_out for client in run.schema.clients)
     counted_on = f"On {places:,} held-out {unit.plural}"
+    if run.schema.sites_per_person > 1:
+        counted_on += ", counted at each of their sites"
     if unit.is_whole_site:
         counted_on = f"The mean over {places:,} sites' held-out rows"
     estimate = run.quality[metric]

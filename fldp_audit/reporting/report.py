@@ -65,7 +65,8 @@ class RunReport:
         headline = self.schema.task.headline
         if self.measurements:
             return self.measurements.history[-1].metrics[headline]
-        return self.quality[headline].value if self.quality else None
+        estimate = self.quality and self.quality[headline]
+        return estimate.value if estimate and estimate.high - estimate.low < 1 else None
 
     def best_membership(self, *, by_trusted: bool = False) -> MembershipFinding | None:
         findings = self.audit.of_family(MembershipFinding) if self.audit else []
@@ -118,14 +119,17 @@ def _run_report(shared: SharedFolder) -> RunReport:
 
 def _what_makes_a_unit(run: RunReport) -> tuple[object, ...]:
     """Equal for two runs only if, by their public settings, a unit of one is a unit of the other."""
-    options = vars(SplitOptions()) | run.description.options
-    if not UNITS[run.plan.unit].is_whole_site:
-        return (run.plan.unit,)
-    dealing = "client_column", "person_column", "partition", "dirichlet_alpha"
-    # One client to each site needs no lottery, and then the seed does not matter.
-    by_site = options.get("client_column") and not (options["clients"] or options["partition"])
-    lottery = () if by_site else (run.description.data, options["seed"], len(run.plan.clients))
-    return (run.plan.unit, *(options.get(name) for name in dealing), *lottery)
+    about, schema = run.description, run.schema
+    options = vars(SplitOptions()) | about.options
+    if not UNITS[schema.unit].is_whole_site:
+        return schema.unit, options.get("person_column") if schema.unit == "person" else None
+    sites = schema.unit, len(schema.clients), options.get("client_column")
+    if schema.clients_are_sites:
+        return sites
+    if not schema.public_data:  # one more row deals all of them anew, and rows are not compared
+        return (about.run_id,)
+    dealing = "person_column", "partition", "dirichlet_alpha", "seed"
+    return *sites, about.data, *map(options.get, dealing)
 
 
 def assemble(

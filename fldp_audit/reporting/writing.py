@@ -86,7 +86,8 @@ def _refuse_target(path: Path, *, confidential: bool) -> None:
     is_own = part and part.name == "private" and target.parent == part and path.stem == "report"
     if path.is_dir() or (part and not is_own) or (path.exists() and not is_report):
         raise Refusal(f"The report would replace {path}, which is no report. Choose another --out.")
-    if confidential and holds_run(target.parent) and path.stem == "report":
+    has_editions = holds_run(target.parent) or (target.parent / "private/report.html").exists()
+    if confidential and has_editions and path.stem == "report":
         raise Refusal(
             f"{path} is the place of the report that may be published. Choose another --out."
         )

@@ -27,6 +27,7 @@ class Schema:
     columns: Codes = ()  # as far as they are declared; arrays have none
     sites_per_person: int = 1
     public_data: bool = False
+    clients_are_sites: bool = False  # else they were dealt or grouped by lot
 
     @property
     def undeclared(self) -> Codes:

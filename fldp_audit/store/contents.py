@@ -19,7 +19,7 @@ class Description:
     """The settings of a run as the user gave them. Paths are cut to their last part."""
 
     run_id: str
-    started: str
+    started: str  # the day alone, since the hours of two runs tell how long the rows took
     data: str
     model: str
     options: dict[str, Any]

@@ -74,6 +74,7 @@ def columns(codes: list[Json]) -> Json:
 
 def _schema(about: Json, plan: Json, training: Json | None, is_public: bool) -> Json:
     """An unfinished run did not store its records' shape. That is filled in when it goes on."""
+    given = {name for name, value in about["options"].items() if value}
     return {
         "task": {"type": "classification", "label": about["label"], "classes": about["classes"]},
         "unit": plan["unit"],
@@ -81,6 +82,7 @@ def _schema(about: Json, plan: Json, training: Json | None, is_public: bool) -> 
         "record_shape": training["input_shape"] if training else [],
         "sites_per_person": plan["sites_per_person"],
         "public_data": is_public,
+        "clients_are_sites": given & {"client_column", "clients", "partition"} == {"client_column"},
     } | columns(training["codes"] if training else [])
 
 
@@ -119,7 +121,8 @@ def run(old: Mapping[str, Json], *, is_public: bool) -> Migrated:
     plan = _plan(old["run.json"]["plan"], names, about["options"].get("seed", 0))
     options = {k: value for k, value in about["options"].items() if k not in AuditOptions.names()}
     manifest = {
-        "description": about | {"options": options, "first_format": 1},
+        "description": about
+        | {"options": options, "first_format": 1, "started": about["started"][:10]},
         "schema": _schema(about, plan, training, is_public),
         "plan": plan,
         "format": 2,

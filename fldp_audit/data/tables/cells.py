@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fldp_audit.common.errors import Refusal, unknown
 from fldp_audit.data.dataset import MAX_COLUMNS, check_size
+from fldp_audit.data.tables.numbers import Mark
 
 HEADER_SEARCH_ROWS = 100
 
@@ -19,12 +20,19 @@ def name_key(name: str) -> str:
     return " ".join(name.replace("_", " ").split()).casefold()
 
 
-def as_text(cells: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Trimmed text, with "" for a missing cell."""
-    return pc.utf8_trim_whitespace(cells.cast(pa.string())).fill_null("")
+def as_text(cells: pa.ChunkedArray, decimal: Mark | None = None) -> pa.ChunkedArray:
+    """Trimmed text, with "" for a missing cell. A number reads alike whatever its column's type."""
+    text = cells.cast(pa.string())
+    if pa.types.is_floating(cells.type):
+        is_whole = pc.and_(pc.equal(pc.floor(cells), cells), pc.less(pc.abs(cells), 2.0**63))
+        whole = pc.if_else(is_whole, cells, None).cast(pa.int64(), safe=False)
+        text = pc.coalesce(whole.cast(pa.string()), text)
+    if decimal == "comma" and not pa.types.is_string(cells.type):
+        text = pc.replace_substring_regex(text, r"^(-?\d+)\.", r"\1,")
+    return pc.utf8_trim_whitespace(text).fill_null("")
 
 
-def _is_blank(cells: pa.ChunkedArray) -> NDArray[np.bool_]:
+def is_blank(cells: pa.ChunkedArray) -> NDArray[np.bool_]:
     blank = (
         pc.equal(as_text(cells), "")
         if pa.types.is_string(cells.type)
@@ -80,7 +88,7 @@ def tidy(
             pa.string_view(),
         ):
             cells = cells.cast(pa.string())
-        if name.strip() or not _is_blank(cells).all():
+        if name.strip() or not is_blank(cells).all():
             named.append((" ".join(name.split()) or f"column {place}", cells))
     repeated = [key for key, n in Counter(name_key(name) for name, _ in named).items() if n > 1]
     if repeated:
@@ -89,7 +97,7 @@ def tidy(
     empty = np.arange(len(row_numbers))
     for index, (_, cells) in enumerate(named):
         if len(empty):
-            empty = empty[_is_blank(cells.take(empty) if index else cells)]
+            empty = empty[is_blank(cells.take(empty) if index else cells)]
     if len(empty) == len(row_numbers):
         raise Refusal(f"{source or 'The table'} has no rows of data.")
     if len(empty):
@@ -125,7 +133,7 @@ def find_header(rows: Sequence[Sequence[str]], source: str) -> int:
     return header
 
 
-def stack(tables: Sequence[Cells]) -> Cells:
+def stack(tables: Sequence[Cells], decimal: Mark | None = None) -> Cells:
     """The rows of several files, whose columns may come in any order."""
     first, columns = tables[0], {}
     for table in tables:
@@ -138,7 +146,7 @@ def stack(tables: Sequence[Cells]) -> Cells:
     for name in first.columns:
         parts = [table.columns[table.find(name)] for table in tables]
         if len({part.type for part in parts}) > 1:
-            parts = [as_text(part) for part in parts]
+            parts = [as_text(part, decimal) for part in parts]
         columns[name] = pa.chunked_array([c for part in parts for c in part.chunks], parts[0].type)
     check_size(sum(map(len, tables)), len(columns))
     return Cells(

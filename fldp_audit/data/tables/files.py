@@ -18,6 +18,7 @@ from python_calamine import CalamineError, CalamineWorkbook
 from fldp_audit.common.errors import Refusal, unknown
 from fldp_audit.data.dataset import MAX_COLUMNS, check_size
 from fldp_audit.data.tables.cells import HEADER_SEARCH_ROWS, Cells, find_header, tidy
+from fldp_audit.data.tables.numbers import Mark
 
 TEXT_SUFFIXES = ".csv", ".tsv", ".tab", ".txt", ".data"
 WORKBOOK_SUFFIXES = ".xlsx", ".xlsm", ".xls", ".xlsb", ".ods"
@@ -88,6 +89,9 @@ def read_text(path: Path, header: list[str] | None = None) -> Cells:
     match = min(matches, key=lambda each: each.encoding == "cp1252", default=None)
     if match is None:
         raise Refusal(f"{path.name} is not text in UTF-8, UTF-16 or Windows-1252.")
+    if match.encoding == "cp1252" and not path.read_bytes().decode(errors="ignore").isascii():
+        # Else one stray byte would change how the other rows are read.
+        raise Refusal(f"{path.name} is partly UTF-8 and partly not. Save all of it as UTF-8.")
     content = str(match).encode()
     del match, matches
     opening = content[:_OPENING_BYTES].decode(errors="ignore")
@@ -116,17 +120,15 @@ def read_text(path: Path, header: list[str] | None = None) -> Cells:
     return tidy(header, table.columns, row_numbers, path.name, delimiter)
 
 
-def _cell_text(cell: Any) -> str:
-    return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell)
+def _cell_text(cell: Any, decimal: Mark | None = None) -> str:
+    """A typed number gets the declared mark, so that it reads the same beside cells of text."""
+    if not isinstance(cell, float):
+        return str(cell)
+    text = str(int(cell)) if cell.is_integer() else str(cell)
+    return text.replace(".", ",") if decimal == "comma" else text
 
 
-def _workbook_column(cells: tuple[Any, ...]) -> pa.ChunkedArray:
-    if all(type(cell) in (int, float) or cell == "" for cell in cells):
-        return pa.chunked_array([[None if cell == "" else cell for cell in cells]], pa.float64())
-    return pa.chunked_array([[_cell_text(cell) for cell in cells]], pa.string())
-
-
-def read_workbook(path: Path, sheet: str | None) -> Cells:
+def read_workbook(path: Path, sheet: str | None, decimal: Mark | None) -> Cells:
     workbook = CalamineWorkbook.from_path(path)
     load = partial(workbook.get_sheet_by_name, load_merged_cells=False)
     if sheet is None:
@@ -145,7 +147,10 @@ def read_workbook(path: Path, sheet: str | None) -> Cells:
     skipped = find_header(opening, path.name) + 1
     if skipped == len(rows):
         raise Refusal(f"{path.name} has no rows of data.")
-    columns = [_workbook_column(cells) for cells in zip(*rows[skipped:], strict=True)]
+    columns = [
+        pa.chunked_array([[_cell_text(cell, decimal) for cell in cells]], pa.string())
+        for cells in zip(*rows[skipped:], strict=True)
+    ]
     return tidy(opening[skipped - 1], columns, np.arange(skipped, len(rows)) + 1, path.name)
 
 
@@ -156,21 +161,23 @@ def of_arrow(table: pa.Table, source: str | None = None) -> Cells:
     return tidy(table.column_names, table.columns, np.arange(len(table)) + 1, source)
 
 
-def of_frame(frame: Any) -> Cells:
+def of_frame(frame: Any, decimal: Mark | None = None) -> Cells:
     """A pandas, Polars or Arrow table, or a dictionary of columns."""
     if hasattr(frame, "select_dtypes"):  # pandas, whose object columns may mix numbers and text
-        frame = frame.astype(dict.fromkeys(frame.columns[frame.dtypes == "object"], "string"))
         frame = frame.rename(columns=str).reset_index(drop=True)
+        for place in np.flatnonzero(frame.dtypes == "object"):
+            texts = frame.iloc[:, place].map(partial(_cell_text, decimal=decimal), "ignore")
+            frame.isetitem(place, texts.astype("string"))
     try:
         return of_arrow(pa.table(frame))
     except (pa.ArrowException, ValueError) as problem:
         raise Refusal(f"The data frame cannot be read: {problem}") from problem
 
 
-def read_table(path: Path, sheet: str | None = None) -> Cells:
+def read_table(path: Path, sheet: str | None = None, decimal: Mark | None = None) -> Cells:
     try:
         if path.suffix.lower() in WORKBOOK_SUFFIXES:
-            return read_workbook(path, sheet)
+            return read_workbook(path, sheet, decimal)
         if path.suffix.lower() in TEXT_SUFFIXES:
             return read_text(path)
         description = parquet.read_metadata(path)

@@ -1,5 +1,7 @@
 """From cells to a data set: which column is the label, the site, the person, or a feature."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import PurePath
 
@@ -10,7 +12,7 @@ from numpy.typing import NDArray
 
 from fldp_audit.common.errors import Refusal
 from fldp_audit.data.dataset import MAX_CLASSES, Categories, Column, Dataset, Inference
-from fldp_audit.data.tables.cells import Cells, as_text, name_key
+from fldp_audit.data.tables.cells import Cells, as_text, is_blank, name_key
 from fldp_audit.data.tables.columns import ColumnReader, categories_of, keys_of
 from fldp_audit.data.tables.dates import DateTexts
 from fldp_audit.data.tables.identifiers import identifier_reason
@@ -67,17 +69,25 @@ def read_labels(cells: Cells, name: str, classes: tuple[str, ...]) -> Categories
     return labels
 
 
-def _usual_spellings(cells: Cells, name: str, sites: Categories) -> Categories:
-    """A site is named as most of its rows spell it, and not as its first row happens to."""
-    counts = pc.value_counts(as_text(cells.columns[name])).to_pylist()
+def _usual_spellings(
+    cells: Cells, name: str, sites: Categories, people: Categories | None
+) -> Categories:
+    """A site is named as most of its rows spell it. A person's rows count once: their number is private."""
+    spelt = as_text(cells.columns[name])
+    if people:
+        pairs = pa.table({"site": spelt, "person": people.codes})
+        spelt = pairs.group_by(["site", "person"]).aggregate([])["site"]
+    counts = pc.value_counts(spelt).to_pylist()
     texts = [each["values"] for each in sorted(counts, key=lambda e: (e["counts"], e["values"]))]
     usual = dict(zip(keys_of(texts), texts, strict=True))
     return replace(sites, names=[usual[key] for key in sites.keys])
 
 
-def read_sites(cells: Cells, column: str | None, declared: tuple[str, ...]) -> Categories | None:
+def read_sites(
+    cells: Cells, column: str | None, declared: tuple[str, ...], people: Categories | None = None
+) -> Categories | None:
     if column:
-        sites = _usual_spellings(cells, column, complete_categories(cells, column, "site"))
+        sites = _usual_spellings(cells, column, complete_categories(cells, column, "site"), people)
     elif cells.file_of_row is not None:
         stems = [PurePath(file).stem for file in cells.files]
         if len(set(keys_of(stems))) < len(stems):
@@ -109,6 +119,16 @@ def _header_is_a_row(cells: Cells, columns: dict[str, Column]) -> list[Inference
         " published. Put column names above the data."
     )
     return [Inference(np.zeros(len(cells), bool), doubt)]
+
+
+def _unnamed_columns(cells: Cells, names: list[str]) -> Iterator[Inference]:
+    """A column without a name is there only because some cells are."""
+    for name in filter(re.compile(r"column \d+").fullmatch, names):
+        filled = ~is_blank(cells.columns[name])
+        problem = (
+            "is one of too few cells in a column without a name. Remove it, or name the column."
+        )
+        yield Inference(filled, str(cells.refuse(int(filled.argmax()), name, problem)))
 
 
 def _features(
@@ -180,14 +200,16 @@ def dataset_of(
         name = rest.find(name)
         return rows_with(columns.get(name) or categories_of(rest.columns[name]), name, value)
 
+    people = complete_categories(cells, person, "person") if person else None
+    header = *_header_is_a_row(cells, columns | {label: labels}), *_unnamed_columns(cells, names)
     return Dataset(
         labels=labels,
         columns=columns,
         facts={name: each for name, each in known.items() if name in columns},
-        sites=read_sites(cells, site, options.sites),
-        people=complete_categories(cells, person, "person") if person else None,
+        sites=read_sites(cells, site, options.sites, people),
+        people=people,
         label_name=label,
-        inferences=(*_header_is_a_row(cells, columns | {label: labels}), *reader.inferences),
+        inferences=(*header, *reader.inferences),
         rows_where=rows_where,
         describe_row=rest.describe_row,
     )

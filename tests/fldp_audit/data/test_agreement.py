@@ -115,3 +115,45 @@ def test_init_declares_no_kind_that_few_rows_decide(tmp_path, cli, frame):
     frame.to_csv(tmp_path / "odd.csv", index=False)
     cli("init", tmp_path / "odd.csv", "--label", "ill", "--out", tmp_path / "study.toml")
     assert "'refused' is one of too few" in cli("check", tmp_path / "study.toml", status=2).stderr
+
+
+def test_rows_of_a_separate_test_set_do_not_vouch_for_a_sites_name():
+    x, y = np.random.default_rng(0).random((360, 3)), np.arange(360) % 2
+    names = np.array(["North"] * 150 + ["South"] * 149 + ["One name"])
+    data = {"x": x[:300], "y": y[:300], "client": names, "x_test": x[300:], "y_test": y[300:]}
+    schema = Simulation.prepare(Study(data=data, epsilon=1)).schema
+    assert [client.name for client in schema.clients] == ["North", "client 2", "South"]
+
+
+def test_one_cell_does_not_add_a_column_or_change_the_encoding(tmp_path, frame):
+    text, path = frame.assign(**{"": "", "âge": 1}).to_csv(index=False), tmp_path / "clinic.csv"
+    path.write_text(text.replace(",,1\n", ",7,1\n", 1))
+    with pytest.raises(Refusal, match=r"row 2 of clinic.csv.*without a name"):
+        prepared(path)
+    path.write_bytes(text.encode().replace(b",,1\n", b",,\xe9\n", 1))
+    with pytest.raises(Refusal, match="partly UTF-8"):
+        prepared(path)
+
+
+def test_one_persons_rows_do_not_respell_a_site(frame):
+    many = pd.concat([frame, frame.iloc[[0] * 400].assign(site=frame["site"][0].upper())])
+    shown = [
+        [client.name for client in prepared(each, person_column="patient").schema.clients]
+        for each in (frame, many)
+    ]
+    assert shown[0] == shown[1]
+
+
+@pytest.mark.parametrize("in_workbook", [False, True])
+def test_one_cell_does_not_change_how_typed_numbers_are_read(tmp_path, frame, in_workbook):
+    def read(table):
+        if in_workbook:
+            table.to_excel(table := tmp_path / "clinic.xlsx", index=False)
+        declared = {"decimal": "comma", "columns": {"code": {"kind": "category"}}}
+        columns = prepared(table, keep="code", **declared).holdings.dataset.columns
+        return columns["dose"].values[1:].tolist(), columns["code"].keys
+
+    frame = frame.assign(dose=9.898, code=10**10 + np.arange(len(frame)) % 2)
+    other = frame.astype({"dose": object, "code": float})
+    other.loc[0, ["dose", "code"]] = "NA", np.nan
+    assert read(other) == read(frame)

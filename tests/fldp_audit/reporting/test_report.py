@@ -8,6 +8,7 @@ from html import escape
 from pathlib import Path
 
 import jsonschema
+import numpy as np
 import pypdf
 import pytest
 from markdown_it import MarkdownIt
@@ -17,6 +18,7 @@ from fldp_audit import Refusal
 from fldp_audit.accountants import SampledGaussian, TradeOff
 from fldp_audit.engine.randomness import SecureRandom
 from fldp_audit.reporting import json_schema
+from fldp_audit.reporting.writing import write_editions
 
 HOSTILE = [
     "<script>alert(1)</script>",
@@ -221,6 +223,31 @@ def test_clients_that_were_formed_in_other_ways_get_no_joint_figure(tmp_path):
     )
     assert "ε = 1.47" in text_of(two, again, format="md", out=tmp_path)
     assert "No joint figure" in text_of(two, twenty, format="md", out=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "other", "joint"),
+    [
+        ({"unit": "client", "client_column": "site"}, {"seed": 1}, True),
+        ({"unit": "client", "client_column": "site"}, {"sites": 20}, False),
+        ({"unit": "client", "clients": 2}, {}, False),
+        ({"person_column": "patient"}, {"seed": 1}, True),
+        ({"person_column": "patient"}, {"person_column": "home"}, False),
+    ],
+)
+def test_private_runs_get_a_joint_figure_only_for_the_same_units(tmp_path, options, other, joint):
+    def run(name, sites=2, **settings):
+        row = np.arange(400)
+        table = {"x": row % 7, "y": row % 3 == 0, "site": row // 8 % sites}
+        table |= {"patient": row // 2, "home": row // 8}
+        fixed = {"label": "y", "drop": ["patient", "home"], "epsilon": 1, "rounds": 1}
+        return fldp_audit.train(data=table, out=tmp_path / name, **fixed | settings).folder
+
+    folders = run("a", **options), run("b", **options | other)
+    assert ("No joint figure" not in text_of(*folders, format="md", out=tmp_path)) == joint
+    write_editions(folders, tmp_path)  # as a sweep does
+    with pytest.raises(Refusal, match="may be published"):
+        fldp_audit.write_report(*folders, confidential=True, out=tmp_path / "report.html")
 
 
 def test_every_figure_is_the_worst_sites(tmp_path):

@@ -5,6 +5,7 @@ import sqlite3
 from collections import Counter
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -119,6 +120,37 @@ def conduct(own, sites):
     codes = coordinator.preprocess()
     *_, last = coordinator.train(codes, own.simulation.architecture.initial_weights(codes))
     return codes, last.after, coordinator.evaluate(codes, last.after)
+
+
+def test_a_crash_never_shows_the_sites_a_second_draw_of_the_servers_noise(federation, tmp_path):
+    own, seen = federation(trust="central"), set()
+    Journal.create(tmp_path)
+
+    def crash_in_round_two(site, request):
+        if isinstance(request, TrainingRequest) and request.number == 1:
+            seen.add((request.codes, request.weights.tobytes()))
+            raise KeyboardInterrupt
+        return [site.answer(request)]
+
+    def go_on(journal):
+        runtime = partial(crash_in_round_two, own.site(journal=journal))
+        coordinator = Coordinator(own.plan, own.simulation.schema, runtime, journal)
+        codes = coordinator.preprocess()
+        list(coordinator.train(codes, own.simulation.architecture.initial_weights(codes)))
+
+    for _ in range(3):
+        with pytest.raises(KeyboardInterrupt), Journal.opened(tmp_path) as journal:
+            go_on(journal)
+    assert len(seen) == 1
+
+
+@pytest.mark.parametrize("trust", ["local", "distributed"])
+def test_a_whole_clients_update_leaves_with_its_noise(federation, trust):
+    own = federation(unit="client", trust=trust, rounds=60)
+    site = own.site([0])
+    sent = np.stack([site.answer(own.round(number)).values for number in range(60)])
+    planned = own.plan.update_noise_stds[0] * own.plan.client_weights[0]
+    assert sent.std() == pytest.approx(planned, rel=6 / (2 * sent.size) ** 0.5)
 
 
 def test_sites_apart_give_what_the_stack_gives_and_pay_only_their_own(federation):
