@@ -109,6 +109,7 @@ def _whole_run(options: dict[str, Any]) -> tuple[float, float]:
     """Through the Python interface, from a data file to a run folder; or the audit of that run."""
     from fldp_audit import api
     from fldp_audit.auditing.twin import Twin, twin_trainer
+from fldp_audit.privacy.ledger import Ledger
 
     rows, canaries = options.pop("rows"), options.pop("canaries", None)
     random = np.random.default_rng(0)
@@ -117,12 +118,10 @@ def _whole_run(options: dict[str, Any]) -> tuple[float, float]:
         before, started = peak_megabytes(), time.perf_counter()
         run = api.train(data=(x, x[:, 0] > 0), epsilon=3, out=Path(folder, "run"), **options)
         if canaries:
-            twin, started = (
-                Twin.of(run.plan, 0, run.plan.rounds, "server", twin_trainer("cpu"), "cpu"),
-                time.perf_counter(),
-            )
+            twin = Twin.of(run.plan, Ledger.forecast(run.plan), 0, "server")
+            trainer, started = twin_trainer("cpu"), time.perf_counter()
             for _ in range(canaries // 20_000):
-                twin.play(10_000)
+                twin.play(trainer, 10_000)
         return time.perf_counter() - started, peak_megabytes() - before
 
 

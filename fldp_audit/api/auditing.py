@@ -1,19 +1,33 @@
 """Auditing a run folder. The verdict goes to `shared/`, and all that used a row does not."""
 
+from dataclasses import replace
+
 from fldp_audit.api.simulation import Simulation
 from fldp_audit.auditing.baselines import train_baselines
 from fldp_audit.auditing.games import PublicRun
 from fldp_audit.auditing.owned_run import OwnedRun
 from fldp_audit.auditing.referee import Referee
 from fldp_audit.common.atomic import write_atomically
+from fldp_audit.common.errors import Refusal
 from fldp_audit.common.progress import Progress
 from fldp_audit.engine.workers import workers_at
 from fldp_audit.findings import Audit, RealRowResults
+from fldp_audit.findings.verdict import standing
 from fldp_audit.models.released import with_released_weights
-from fldp_audit.store.contents import ATTACKS, AUDIT, MEASUREMENTS, OUTCOME, Content, File
+from fldp_audit.store.contents import (
+    ATTACKS,
+    AUDIT,
+    MEASUREMENTS,
+    OUTCOME,
+    VIOLATION,
+    Content,
+    File,
+)
 from fldp_audit.store.files import Files
 from fldp_audit.store.folder import RunFolder
+from fldp_audit.store.journal import Journal
 from fldp_audit.store.rounds import read_round
+from fldp_audit.store.shared import SharedFolder
 from fldp_audit.study import AuditOptions
 
 _CHEAP_TRAINING_SECONDS = 4.0
@@ -29,6 +43,31 @@ def _replace_keeping(part: Files, file: File[Content], content: Content) -> None
     part.write(file, content)
 
 
+def _refuse_foreign_private_part(folder: RunFolder, run: PublicRun) -> None:
+    """The last checkpoint is the released model. That also binds a run which had no witness."""
+    with Journal.opened(folder.private.path) as journal:
+        saved = journal.load("training")
+    is_accused = (audit := folder.shared.standing_audit()) and audit.problems
+    if saved and not is_accused and saved[1] != run.final.cpu().numpy().astype("<f4").tobytes():
+        raise Refusal(
+            f"The model in {folder.shared.path} is not the one that {folder.private.path} trained."
+            " Restore the folder from a backup."
+        )
+
+
+def _record(shared: SharedFolder, found: Audit, earlier: Audit | None) -> Audit:
+    """The audit with all that still stands from the witness and from earlier ones."""
+    testimony = shared.testimony()
+    verdicts = [*earlier.earlier_verdicts, earlier.verdict] if earlier else []
+    found = replace(found, seal=testimony.seal if testimony else None, earlier_verdicts=verdicts)
+    audit = standing([earlier, found] if earlier else [found], testimony)
+    assert audit
+    if audit.verdict == "violation" and not shared.has(VIOLATION):
+        shared.write(VIOLATION, audit)
+    _replace_keeping(shared, AUDIT, audit)
+    return audit
+
+
 def audit_folder(
     folder: RunFolder,
     simulation: Simulation,
@@ -42,6 +81,7 @@ def audit_folder(
     referee = Referee(options, holdings.dataset)
     with folder.locked(), workers_at(options.scheduler) as workers:
         ledger, codes = shared.final_ledger(), shared.read(OUTCOME).codes
+        earlier = shared.standing_audit()
         measured, before = (
             folder.measured.read(MEASUREMENTS),
             folder.measured.read_if_present(ATTACKS),
@@ -52,22 +92,25 @@ def audit_folder(
         public = PublicRun(
             shared.manifest.plan, ledger, trainer, trainer.layout.weights_of(released)
         )
-        verdict = referee.examine(public, shared.read_if_present(AUDIT), workers, progress)
-        _replace_keeping(shared, AUDIT, verdict)
+        _refuse_foreign_private_part(folder, public)
+        verdict = _record(shared, referee.examine(public, workers, progress), earlier)
 
         run = OwnedRun(
-            **vars(public),
+            plan=public.plan,
+            ledger=ledger,
+            trainer=trainer,
+            final=public.final,
             task=simulation.schema.task,
             holdings=holdings,
             records=holdings.records(codes),
             rounds=rounds,
-            training_seconds=measured.seconds,
         )
         found, baselines = (
             referee.attack_rows(run, workers, progress),
             before.baselines if before else None,
         )
-        if options.baselines or (cheap_baselines and measured.seconds < _CHEAP_TRAINING_SECONDS):
+        are_cheap = run.training_seconds < _CHEAP_TRAINING_SECONDS and not referee.is_over
+        if options.baselines or (cheap_baselines and are_cheap):
             plain = simulation.plan_without_privacy(run.plan)
             baselines = train_baselines(run, plain, architecture, progress)
         for name, text in found.private_files.items():

@@ -45,7 +45,7 @@ class Run:
     guarantees: list[Guarantee]
     plan: Plan
     model: nn.Module
-    audit: Audit | None = None
+    audit: Audit | None = None  # after `train`, only if there is a violation
     report: Path | None = None
     confidential_report: Path | None = None
 
@@ -107,12 +107,14 @@ def _train(
     if edited and (out / "report.html").exists():
         rewrite_reports(folder)
     model = simulation.architecture.build(folder.shared.read(OUTCOME).codes)
+    standing = folder.shared.standing_audit()
     result = Run(
         folder=folder.path,
         accuracy=folder.measured.read(MEASUREMENTS).history[-1].metrics["accuracy"],
         guarantees=_guarantees(folder.shared.final_ledger(), simulation),
         plan=folder.shared.manifest.plan,
         model=with_released_weights(model, folder.shared),
+        audit=standing if standing and standing.problems else None,
     )
     return folder, simulation, result
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from fldp_audit.api.simulation import Simulation, storable, with_absolute_paths
+from fldp_audit.api.witnessing import publish
 from fldp_audit.common import serial
 from fldp_audit.common.errors import Refusal
 from fldp_audit.common.progress import Progress
@@ -41,6 +42,7 @@ from fldp_audit.store.journal import Journal
 from fldp_audit.store.rounds import write_round
 from fldp_audit.study import AuditOptions, Study, flag
 from fldp_audit.study.options import TRAINING_PARTS
+from fldp_audit.witness.witness import Witness
 
 _MOST_SCORES = 60
 _ROWS_SCORED_ON_THE_WAY = 10_000
@@ -162,6 +164,9 @@ def train_to_the_end(folder: RunFolder, simulation: Simulation, progress: Progre
     with Journal.opened(folder.private.path) as journal:
         site = Site(plan, plan.everyone, simulation.holdings, architecture, journal)
         coordinator = Coordinator(plan, simulation.schema, lambda ask: [site.answer(ask)], journal)
+        if plan.witness_delta and math.isfinite(Ledger.forecast(plan).worst_guarantee().epsilon):
+            site.witness = Witness(plan, simulation.holdings, architecture, journal)
+            coordinator.on_pooled = site.witness.pooled
         codes = coordinator.preprocess()
         initial = architecture.initial_weights(codes).cpu()
         done, weights = coordinator.progress(initial)
@@ -176,6 +181,8 @@ def train_to_the_end(folder: RunFolder, simulation: Simulation, progress: Progre
             progress("Training", finished.number + 1, plan.rounds, log.note)
         tallies = coordinator.evaluate(codes, weights)
         ledger = Ledger.of(plan, journal.totals())
+        outcome = Outcome(codes, len(weights), None if tallies is None else tallies.tolist())
+        model = architecture.build(codes, weights)
+        seen = site.witness.conclude(ledger, model, outcome) if site.witness else None
     folder.measured.write(MEASUREMENTS, log.measurements)
-    outcome = Outcome(codes, len(weights), None if tallies is None else tallies.tolist())
-    folder.shared.publish(ledger, architecture.build(codes, weights).state_dict(), outcome)
+    publish(folder.shared, ledger, model, outcome, seen)

@@ -14,8 +14,8 @@ from torch import Tensor
 from fldp_audit.auditing.games import PublicRun
 from fldp_audit.common.arrays import Indices
 from fldp_audit.engine import People, Records, Trainer
+from fldp_audit.engine.separation import probe_features
 from fldp_audit.engine.threads import torch_seeded
-from fldp_audit.engine.vetting import probe_features
 from fldp_audit.findings import Check
 from fldp_audit.privacy.plan import Plan
 from fldp_audit.sites.local_training import LocalTraining, Replicas
@@ -117,13 +117,11 @@ def check_noise(run: PublicRun, false_alarm_rate: float) -> Check:
     if plan.server_noise_std:
         sources = ["the server"]
     problem = _noise_problem(draws, list(dict.fromkeys(sources)), layout.spans, false_alarm_rate)
-    groups = 1 + len(layout.spans) + len(sources)
-    margin = special.ndtri(0.95) - special.ndtri(false_alarm_rate / 4 / groups)
-    shortfall = math.ceil(100 * (margin / math.sqrt(2 * draws.numel()) + _ROUND_OFF)) / 100
-    summary = problem or "Every layer of the real model gets fresh noise of the planned size."
-    return Check(
-        "noise on the real model", problem is None, summary, None if problem else shortfall
+    summary = (
+        problem
+        or "On made-up records, every layer of the real model gets fresh noise of the planned size."
     )
+    return Check("noise on the real model", problem is None, summary)
 
 
 def check_clipping(run: PublicRun) -> Check:
@@ -146,7 +144,7 @@ def check_clipping(run: PublicRun) -> Check:
     Replicas(training, np.arange(count)[:, None]).round(run.final.expand(count, -1), 0, listen)
     passed = max(lengths) <= mechanism.update_sensitivity(alone) * (1 + _ROUND_OFF)
     summary = (
-        f"One {plan.unit} moves the real model by {'at most' if passed else 'more than'} the clip"
+        f"One made-up {plan.unit} moves the real model by {'at most' if passed else 'more than'} the clip"
         " norm."
     )
     return Check("clipping on the real model", passed, summary)

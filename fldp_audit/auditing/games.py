@@ -1,12 +1,15 @@
 """What every attack family is to the referee."""
 
 import math
+import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import ClassVar, Generic, Self, TypeVar
 
 from torch import Tensor
 
+from fldp_audit.auditing.cost import Cost
 from fldp_audit.common.progress import Progress
 from fldp_audit.engine import Trainer
 from fldp_audit.engine.workers import Workers
@@ -29,6 +32,10 @@ class PublicRun:
     trainer: Trainer
     final: Tensor
 
+    @cached_property
+    def cost(self) -> Cost:
+        return Cost.of(self.trainer)
+
     @property
     def has_claim(self) -> bool:
         return math.isfinite(self.ledger.worst_guarantee().epsilon)
@@ -36,13 +43,18 @@ class PublicRun:
 
 @dataclass(frozen=True, kw_only=True)
 class Allowance:
-    """A part of the audit's time and of its one error budget."""
+    """A part of the audit's work and of its one error budget."""
 
-    seconds: float
+    seconds: float  # of work, as `Cost` counts it
+    deadline: float  # on the monotonic clock, and infinite without --audit-seconds
     alpha: float  # the chance that any bound shown is too high
     false_alarm_rate: float  # the chance that honest training is called a violation
     workers: Workers
     progress: Progress
+
+    @property
+    def is_over(self) -> bool:
+        return time.monotonic() > self.deadline
 
     def part(self, fraction: float) -> Self:
         return replace(

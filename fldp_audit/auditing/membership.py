@@ -88,7 +88,7 @@ def _subgroups(
 
 
 def _rate(run: OwnedRun, observer: Observer, scores: Scores, fpr: float) -> Rate:
-    allowed = run.allowed_tpr(observer, fpr)
+    allowed = run.ledger.allowed_tpr(observer, fpr)
     limit = None if allowed is None else float(allowed)
     if not _measurable(scores, fpr):
         return Rate(fpr, None, None, limit)
@@ -210,6 +210,12 @@ class MembershipInference(RealRowGame):
             for name, attack in attacks.items()
             if observer in attack.observers and (observer != "client" or len(run.plan.clients) > 1)
         ]
+        skipped = set()
+        if not run.rounds and any(observer != "public" for _, observer in matches):
+            matches = [each for each in matches if each[1] == "public"]
+            skipped.add(
+                "No round of this run could be kept, so the server and the clients were not played."
+            )
         observers = tuple(dict.fromkeys(observer for _, observer in matches))
         for_signals = allowance.part(1 - _SHADOWS_TIME_FRACTION)
         effort = plan_effort(run, list(attacks.values()), observers, for_signals)
@@ -220,11 +226,14 @@ class MembershipInference(RealRowGame):
         knowledge = self._knowledge(run, candidates, shadows)
         views = {each: view_of(each, run.plan, run.final, effort.rounds) for each in observers}
 
-        judged, skipped = [], set()
+        judged: list[tuple[MembershipFinding, _Exposure]] = []
         unaffordable: dict[str, None] = {}  # a set that keeps its order
         for done, (name, observer) in enumerate(matches):
             allowance.progress("Membership inference", done, len(matches), name)
             attack = attacks[name]
+            if judged and allowance.is_over:
+                skipped.add("--audit-seconds ran out during membership inference.")
+                break
             if (
                 len(shadows.final) < attack.shadows_needed
                 or len(shadows.views[observer]) < attack.shadow_views_needed
@@ -238,7 +247,7 @@ class MembershipInference(RealRowGame):
         allowance.progress("Membership inference", len(matches), len(matches), "")
         if unaffordable:
             skipped.add(
-                f"There was no time for the shadow models of {', '.join(unaffordable)}. Use"
+                f"The audit's work did not cover the shadow models of {', '.join(unaffordable)}. Use"
                 " --thorough or --audit-seconds."
             )
         result = Result([finding for finding, _ in judged], skipped=sorted(skipped))

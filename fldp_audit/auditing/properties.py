@@ -131,14 +131,6 @@ class _Trials:
         )
 
 
-def _allowed_auc(run: OwnedRun, observer: Observer) -> float | None:
-    """Swapping a client's data is removing one and adding another, so the curve applies twice."""
-    fpr = np.linspace(0, 1, 1001)[1:]
-    once = run.allowed_tpr(observer, fpr) if UNITS[run.plan.unit].is_whole_site else None
-    twice = None if once is None else run.allowed_tpr(observer, once)
-    return None if twice is None else float(twice.mean())
-
-
 def _summary(run: OwnedRun, leak: PropertyLeak, scores: Scores) -> str:
     shares = f"{leak.low:.0%} from {leak.high:.0%} of {leak.group}"
     told = scores.auc_interval()[0] > 0.5
@@ -173,10 +165,10 @@ class PropertyInference(RealRowGame):
         """The rounds to use, and the trials of each kind."""
         plan = run.plan
         updates_made = plan.rounds * plan.clients_per_round * plan.client_sample_rate
-        of_each_kind = seconds * updates_made / max(run.training_seconds, 1e-3) / _KINDS
+        of_each_kind = seconds * updates_made / run.training_seconds / _KINDS
         if of_each_kind < _FEWEST_TRIALS / 2 and not self.options.property:
             raise Skipped(
-                "There was no time for property inference. Use --thorough, or name a --property."
+                "The audit's work did not cover property inference. Use --thorough, or name a --property."
             )
         count = int(np.clip(of_each_kind / _TRIALS_BEFORE_MORE_ROUNDS, 1, _MOST_ROUNDS))
         rounds = [run.rounds[index] for index in evenly(count, len(run.rounds))]
@@ -213,6 +205,8 @@ class PropertyInference(RealRowGame):
             work += [(fitting, usual), (judging, np.tile(usual, 2))]
         sent: list[Updates] = []
         for pool, shares in work:
+            if allowance.is_over:
+                raise Skipped("--audit-seconds ran out during property inference.")
             allowance.progress("Property inference", len(sent), len(work), group)
             sent.append(trials.updates(pool, shares))
         allowance.progress("Property inference", len(work), len(work), group)
@@ -248,7 +242,7 @@ class PropertyInference(RealRowGame):
             share_error_by_chance=(high - low) / 2,
             onset_accuracy=onset_accuracy,
             onset_chance=None if onset_accuracy is None else 1 / (rounds - 1),
-            auc_allowed=_allowed_auc(run, observer),
+            auc_allowed=run.ledger.allowed_auc(observer),
         )
         claim = run.ledger.worst_guarantee(observer).epsilon
         return PropertyFinding(

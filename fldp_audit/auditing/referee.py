@@ -1,14 +1,14 @@
-"""Playing the requested games on a finished run, under one budget of time and error."""
+"""Playing the requested games on a finished run, under one budget of work and error."""
 
 import logging
+import math
 import time
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from fldp_audit.auditing.canaries import Canaries
 from fldp_audit.auditing.games import Allowance, Game, PublicRun, Result, Run, Skipped
 from fldp_audit.auditing.membership import MembershipInference
+from fldp_audit.auditing.one_run import OneRun
 from fldp_audit.auditing.owned_run import OwnedRun, RealRowGame
 from fldp_audit.auditing.properties import PropertyInference
 from fldp_audit.common.errors import unknown
@@ -20,15 +20,10 @@ from fldp_audit.study import AuditOptions
 
 logger = logging.getLogger(__name__)
 
-GAMES: tuple[type[Game[Any]], ...] = Canaries, MembershipInference, PropertyInference
+GAMES: tuple[type[Game[Any]], ...] = Canaries, OneRun, MembershipInference, PropertyInference
 
 # The defaults aim below their promises of a minute (or the training's time) and of ten minutes.
-_SECONDS, _FRACTION_OF_TRAINING, _THOROUGH_SECONDS = 40.0, 0.7, 480.0
-_MOST_EXTRA_TIME = 1.3  # times a game's own
-
-
-def _fraction_of_time(game: Game[Any], among: Sequence[Game[Any]]) -> float:
-    return game.time_fraction / sum(each.time_fraction for each in among)
+_SECONDS, _FRACTION_OF_TRAINING, _THOROUGH_SECONDS = 50.0, 0.7, 500.0
 
 
 class Referee:
@@ -46,53 +41,50 @@ class Referee:
         self._seconds = options.audit_seconds or (
             _THOROUGH_SECONDS if options.thorough else _SECONDS
         )
-        self._seconds_used = 0.0
+        self._deadline = math.inf
+
+    @property
+    def is_over(self) -> bool:
+        return time.monotonic() > self._deadline
 
     def _play(
-        self, game: Game[Run], run: Run, seconds: float, workers: Workers, progress: Progress
+        self, game: Game[Run], run: Run, total: float, workers: Workers, progress: Progress
     ) -> Result:
         alpha_fraction = game.alpha_fraction / (sum(e.alpha_fraction for e in self._games) or 1)
         allowance = Allowance(
-            seconds=seconds,
+            seconds=total * game.time_fraction / sum(e.time_fraction for e in self._games),
+            deadline=self._deadline,
             alpha=alpha_fraction * (1 - CONFIDENCE),
-            false_alarm_rate=alpha_fraction * FALSE_ALARM_RATE,
+            false_alarm_rate=alpha_fraction * (FALSE_ALARM_RATE - run.ledger.witness_delta),
             workers=workers,
             progress=progress,
         )
-        logger.info("Playing the %s game for about %.1f s.", game.family, seconds)
-        started = time.monotonic()
+        logger.info("Playing the %s game with %.1f s of work.", game.family, allowance.seconds)
         try:
+            if game is not self._games[0] and self.is_over:
+                raise Skipped(f"--audit-seconds ran out before the {game.family} game.")
             return game.play(run, allowance)
         except Skipped as reason:
             return Result(skipped=[str(reason)])
-        finally:
-            self._seconds_used += time.monotonic() - started
 
-    def examine(
-        self, run: PublicRun, earlier: Audit | None, workers: Workers, progress: Progress
-    ) -> Audit:
-        """The verdict, from the games that need no row. It may be published.
+    def examine(self, run: PublicRun, workers: Workers, progress: Progress) -> Audit:
+        """The games that need no row, with their verdict. It may be published.
 
-        Guarantee: if training follows its plan, a new `violation` has chance at most 0.1%.
+        Guarantee: if training follows its plan, a `violation` has chance at most 0.1%.
         """
+        self._deadline = time.monotonic() + (self._options.audit_seconds or math.inf)
         result = Result()
         for game in (each for each in self._games if each not in self._on_real_rows):
-            seconds = self._seconds * _fraction_of_time(game, self._games)
-            result.add(self._play(game, run, seconds, workers, progress))
-        audit = conclude(result.findings, result.checks, has_claim=run.has_claim, earlier=earlier)
-        return replace(audit, skipped=result.skipped)
+            result.add(self._play(game, run, self._seconds, workers, progress))
+        found = Audit(findings=result.findings, checks=result.checks, skipped=result.skipped)
+        return conclude(found, has_claim=run.has_claim)
 
     def attack_rows(self, run: OwnedRun, workers: Workers, progress: Progress) -> Result:
-        """The confidential games. Each also gets a part of the time that those before it left."""
+        """The confidential games."""
         total = self._options.audit_seconds or max(
             self._seconds, _FRACTION_OF_TRAINING * run.training_seconds
         )
         result = Result()
-        for place, game in enumerate(self._on_real_rows):
-            own = total * _fraction_of_time(game, self._games)
-            left = (total - self._seconds_used) * _fraction_of_time(
-                game, self._on_real_rows[place:]
-            )
-            seconds = min(max(own, left), _MOST_EXTRA_TIME * own)
-            result.add(self._play(game, run, seconds, workers, progress))
+        for game in self._on_real_rows:
+            result.add(self._play(game, run, total, workers, progress))
         return result

@@ -1,7 +1,6 @@
 """How much work the membership attacks can afford, and the shadow federations that they share."""
 
 import math
-import time
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ import torch
 from fldp_audit.attacks import MembershipAttack, Shadows
 from fldp_audit.attacks.shadows import ShadowFactory, inclusions
 from fldp_audit.attacks.views import view_of
+from fldp_audit.auditing.cost import overhead_of_a_round
 from fldp_audit.auditing.games import Allowance
 from fldp_audit.auditing.owned_run import OwnedRun
 from fldp_audit.common.arrays import Indices, Mask
@@ -61,7 +61,7 @@ def plan_effort(
         for observer, count in updates_seen.items()
         if observer in observers
     )
-    seconds_a_pair = 2 * passes * run.seconds_a_prediction + 1e-9
+    seconds_a_pair = 2 * passes * run.cost.a_prediction + 1e-9
     view_size = len(run.rounds) * (updates + _VECTORS_A_ROUND) * len(run.final)
     has_views = (
         passes
@@ -97,7 +97,7 @@ def train_shadows(
     observers: tuple[Observer, ...],
     allowance: Allowance,
 ) -> Shadows:
-    """A first few, and then as many more as their speed allows. They come in pairs."""
+    """As many as the work allows, of which the first are watched. They come in pairs."""
     factory, workers = _factory(run, candidates, effort.rounds), allowance.workers
     included = inclusions(_MOST_SHADOWS, len(candidates.units), np.random.default_rng())
     values_a_shadow = len(run.final) * len(run.plan.clients) + sum(factory.sizes)
@@ -115,14 +115,14 @@ def train_shadows(
             transcripts.extend(rounds)
             allowance.progress("Shadow models", sum(map(len, finals)), first + count, "")
 
-    affordable = allowance.seconds * workers.machines / max(run.training_seconds, 1e-3)
-    first = effort.shadow_views or int(min(affordable, _SHADOW_VIEWS)) // 2 * 2
-    if first:
-        started = time.monotonic()
-        train(0, first, watched=bool(effort.shadow_views))
-        spent = time.monotonic() - started
-        more = np.clip((allowance.seconds - spent) / spent * first, 0, _MOST_SHADOWS - first)
-        train(first, int(more) // 2 * 2, watched=False)
+    # Shadows that train side by side share the overhead of each round.
+    overhead = run.plan.rounds * overhead_of_a_round(max(each.steps for each in run.plan.clients))
+    each = max(run.training_seconds - overhead, 0) + overhead / at_once
+    affordable = (allowance.seconds * workers.machines - 2 * overhead) / each
+    first = effort.shadow_views
+    train(0, first, watched=True)
+    if not allowance.is_over:
+        train(first, int(np.clip(affordable, first, _MOST_SHADOWS) - first) // 2 * 2, watched=False)
     final = torch.cat(finals)
     views = {
         each: [view_of(each, run.plan, *shadow) for shadow in zip(final, transcripts, strict=False)]

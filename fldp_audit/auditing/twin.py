@@ -18,9 +18,10 @@ from torch import Tensor, nn
 from fldp_audit.attacks.canary import Signal, score_canaries
 from fldp_audit.common.arrays import Indices
 from fldp_audit.engine import People, Records, Trainer
+from fldp_audit.privacy.ledger import Ledger
 from fldp_audit.privacy.mechanisms import ClientPlan
 from fldp_audit.privacy.plan import Plan
-from fldp_audit.sites.local_training import LocalTraining, Replicas
+from fldp_audit.sites.local_training import Holdings, LocalTraining, Replicas
 from fldp_audit.study import Observer
 
 _LOUDNESS = 1000  # the canary's gradient, in clip norms
@@ -41,7 +42,7 @@ def sees_updates(plan: Plan, observer: Observer) -> bool:
     return observer == "server" and plan.trust.server_sees_updates
 
 
-def other_clients_noise_std(plan: Plan, target: int) -> tuple[float, float]:
+def other_clients_noise_std(plan: Plan, target: int, sites: int) -> tuple[float, float]:
     """The noise of the honest and of the curious others, in the round with most, in canary shifts.
 
     The noisiest clients are the ones who collude or drop out.
@@ -49,7 +50,7 @@ def other_clients_noise_std(plan: Plan, target: int) -> tuple[float, float]:
     client, colluders = plan.clients[target], plan.trust.colluders
     noise = plan.client_weights * plan.update_noise_stds
     # Counted here and not by the trust model, whose own count is among the things under test.
-    not_honest = colluders + plan.trust.tolerated_dropouts + plan.sites_per_person - 1
+    not_honest = colluders + plan.trust.tolerated_dropouts + sites - 1
     rounds = (
         [each for each in plan.schedule if target in each] if plan.schedule else [plan.invited(0)]
     )
@@ -62,38 +63,62 @@ def other_clients_noise_std(plan: Plan, target: int) -> tuple[float, float]:
     return best[0] / shift, best[1] / shift
 
 
+def _noise_of_other_rounds(plan: Plan, target: int, own: list[int]) -> float:
+    """What the final model has from the rounds without the target, in canary shifts for each with it."""
+    others = set(filter(plan.is_released, range(plan.rounds))) - set(own)
+    added = (plan.sum_noise_std(plan.present(each)) / plan.total_weight(each) for each in others)
+    client = plan.clients[target]
+    shift = client.units * plan.mechanism.update_sensitivity(client)
+    return math.hypot(*added) * max(map(plan.total_weight, own)) / shift / math.sqrt(len(own))
+
+
+def turns_of(plan: Plan, target: int) -> list[int]:
+    """The rounds in which that client's update really is in a released sum."""
+    return [i for i in range(plan.rounds) if plan.is_released(i) and target in plan.present(i)]
+
+
 @dataclass(frozen=True)
 class Twin:
-    """Its first clients are the canary's sites. Those after stand for everyone else's noise."""
+    """Its first `sites` clients are the canary's. Those after stand for everyone else's noise."""
 
     plan: Plan
     observer: Observer
-    trainer: Trainer
-    device: str
+    sites: int
 
     @classmethod
-    def of(
-        cls, plan: Plan, target: int, rounds: int, observer: Observer, trainer: Trainer, device: str
-    ) -> Self:
+    def of(cls, plan: Plan, ledger: Ledger, target: int, observer: Observer) -> Self:
+        """It has the rounds in which the canary's sites take part, and no others."""
         clipping = replace(plan.mechanism, clip_norm=plan.mechanism.clip_norm or 1.0)
-        plan = replace(plan, mechanism=clipping)
-        client = plan.clients[target]
-        clients = [replace(client, name="target", units=1)] * plan.sites_per_person
-        if not sees_updates(plan, observer):
-            others = zip(("honest", _COALITION), other_clients_noise_std(plan, target), strict=True)
+        plan, own = replace(plan, mechanism=clipping), turns_of(plan, target)
+        client, rounds = plan.clients[target], len(own)
+        # Sites that take turns are played one after another, or else only the first of them.
+        sites = 1 if plan.schedule or plan.dropout_rate else plan.sites_per_person
+        clients = [replace(client, name="target", units=1)] * sites
+        if sees_updates(plan, observer) and plan.counts_turns:
+            rounds = ledger.accounts[target].trained.training.count
+        elif not sees_updates(plan, observer):
+            honest, curious = other_clients_noise_std(plan, target, sites)
+            if observer == "public" and rounds < plan.rounds:
+                honest = math.hypot(honest, _noise_of_other_rounds(plan, target, own))
+            others = ("honest", honest), (_COALITION, curious)
             clients += [
                 ClientPlan(name, 1, client.sample_rate, 1, noise) for name, noise in others if noise
             ]
         cut = replace(plan, clients=tuple(clients), rounds=rounds, schedule=None, dropout_rate=0.0)
-        return cls(cut, observer, trainer, device)
+        return cls(cut, observer, sites)
+
+    def with_units(self, units: int) -> Self:
+        """The same, where each of the canary's sites has that many units."""
+        own = [replace(each, units=units) for each in self.plan.clients[: self.sites]]
+        return replace(
+            self, plan=replace(self.plan, clients=(*own, *self.plan.clients[self.sites :]))
+        )
 
     @property
     def observations(self) -> int:
         if self.observer == "public":
             return 1
-        return self.plan.rounds * (
-            self.plan.sites_per_person if sees_updates(self.plan, self.observer) else 1
-        )
+        return self.plan.rounds * (self.sites if sees_updates(self.plan, self.observer) else 1)
 
     def signal(self) -> Signal:
         """What the observer expects of one observation, in canary shifts."""
@@ -108,7 +133,7 @@ class Twin:
         unknown = plan.everyone[:-1] if self._knows_coalition else plan.everyone
         rounds = plan.rounds if self.observer == "public" else 1
         noise = plan.sum_noise_std(unknown) * math.sqrt(rounds) / shift
-        return Signal.of_draws(rate, gains, rounds * plan.sites_per_person, noise)
+        return Signal.of_draws(rate, gains, rounds * self.sites, noise)
 
     @property
     def _knows_coalition(self) -> bool:
@@ -120,7 +145,37 @@ class Twin:
         clients = self.plan.clients
         return self.plan.rounds * len(clients) * (max(client.steps for client in clients) + 2)
 
-    def _records(self) -> Records:
+    def view(
+        self, training: LocalTraining, holdings: Holdings, start: Tensor, watched: Tensor
+    ) -> Iterator[NDArray[np.floating]]:
+        """Only what the observer sees of the `watched` weights, in canary shifts, for each run."""
+        plan, size, target = self.plan, len(self.plan.clients), self.plan.clients[0]
+        runs, weights = Replicas(training, holdings), start
+        shift = plan.mechanism.update_sensitivity(target)
+        sent = start.new_zeros(len(start) * size, len(watched))
+        listens = self._knows_coalition or sees_updates(plan, self.observer)
+
+        def part(vectors: Tensor) -> Tensor:
+            return vectors if len(watched) == start.shape[1] == 1 else vectors[:, watched]
+
+        def listen(_: int, run_of: Indices, clients: Indices, updates: Tensor) -> None:
+            places = torch.from_numpy(run_of * size + clients).to(start.device)
+            sent.squeeze(1).index_copy_(0, places, part(updates).squeeze(1))
+
+        for index in range(plan.rounds):
+            sent.zero_()
+            before, weights = weights, runs.round(weights, index, listen if listens else None)
+            if sees_updates(plan, self.observer):
+                yield from (sent[site::size].cpu().numpy() / shift for site in range(size))
+            elif self.observer != "public":
+                total = runs.server.total_behind(part(before), part(weights), index)
+                total = total - sent[size - 1 :: size] if self._knows_coalition else total
+                yield total.cpu().numpy() / (shift * target.units)
+        if self.observer == "public":
+            total = runs.server.total_behind(part(start), part(weights), 0)
+            yield total.cpu().numpy() / (shift * target.units)
+
+    def _records(self, device: str) -> Records:
         """Unit 0 has no gradient and unit 1 is the canary, so that sizes do not give it away."""
         mechanism = self.plan.mechanism
         assert mechanism.clip_norm
@@ -129,41 +184,16 @@ class Twin:
         if not mechanism.clips_each_record:
             gradient /= mechanism.learning_rate
         owners = np.repeat([_ABSENT, _PRESENT], rows)
-        features = torch.tensor(gradient * owners[:, None], dtype=torch.float32, device=self.device)
+        features = torch.tensor(gradient * owners[:, None], dtype=torch.float32, device=device)
         people = People.of(np.arange(2 * rows), owners) if self.plan.unit == "person" else None
-        return Records(
-            features, torch.zeros(2 * rows, dtype=torch.uint8, device=self.device), people
-        )
+        return Records(features, torch.zeros(2 * rows, dtype=torch.uint8, device=device), people)
 
-    def _view(self, present: NDArray[np.bool_]) -> Iterator[Tensor]:
-        """Only what the observer sees, for each of the separate runs."""
-        plan, size = self.plan, len(self.plan.clients)
-        holdings = np.full((len(present), size), _ABSENT)
-        holdings[present, : plan.sites_per_person] = _PRESENT
-        training = LocalTraining(plan, self.trainer, self._records())
-        runs = Replicas(training, holdings.reshape(-1, 1))
-        start = weights = torch.zeros(len(present), 1, device=self.device)
-        sent = torch.zeros(len(present) * size, device=self.device)
-        listens = self._knows_coalition or sees_updates(plan, self.observer)
-
-        def listen(_: int, run_of: Indices, clients: Indices, updates: Tensor) -> None:
-            places = torch.from_numpy(run_of * size + clients).to(self.device)
-            sent.index_copy_(0, places, updates[:, 0])
-
-        for index in range(plan.rounds):
-            sent.zero_()
-            before, weights = weights, runs.round(weights, index, listen if listens else None)
-            if sees_updates(plan, self.observer):
-                yield from sent.view(-1, size).T
-            elif self.observer != "public":
-                total = runs.server.total_behind(before, weights, index)[:, 0]
-                yield total - sent[size - 1 :: size] if self._knows_coalition else total
-        if self.observer == "public":
-            yield runs.server.total_behind(start, weights, 0)[:, 0]
-
-    def play(self, runs_a_side: int) -> NDArray[np.floating]:
+    def play(self, trainer: Trainer, runs_a_side: int) -> NDArray[np.floating]:
         """The attack's scores from separate runs: row 0 without the canary, row 1 with it."""
         present = np.arange(2 * runs_a_side) % 2 == _PRESENT
-        shift = self.plan.mechanism.update_sensitivity(self.plan.clients[0])
-        observations = (seen.cpu().numpy() / shift for seen in self._view(present))
-        return score_canaries(observations, self.signal()).reshape(-1, 2).T
+        holdings = np.full((len(present), len(self.plan.clients)), _ABSENT)
+        holdings[present, : self.sites] = _PRESENT
+        start = trainer.layout.weights_of(trainer.model).new_zeros(len(present), 1)
+        training = LocalTraining(self.plan, trainer, self._records(str(start.device)))
+        seen = self.view(training, holdings.reshape(-1, 1), start, start.new_zeros(1).long())
+        return score_canaries(seen, self.signal()).reshape(-1, 2).T

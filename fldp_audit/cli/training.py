@@ -85,9 +85,11 @@ def train(study: Path | None, out: Path, resume: bool, **options: Any) -> Answer
     def show() -> None:
         summaries.show_guarantees(result.guarantees)
         terminal.say(f"Accuracy on held-out rows: {percent(result.accuracy)}", "bold")
+        if result.audit:
+            summaries.show_verdict(result.audit)
         terminal.say(f"Next: fldp-audit audit {out}")
 
-    return Answer(_values(result), show)
+    return Answer(_values(result), show, _status(result))
 
 
 @command

@@ -39,6 +39,7 @@ class Backend(ABC):
     """Sums per-record gradients. One instance serves one thread."""
 
     stacks = False  # whether it takes several models, and padding, at once
+    runs_batches = False  # whether the model's own code sees several records at once
 
     def __init__(self, model: nn.Module, output_gradient: OutputGradient) -> None:
         self.model = deepcopy(model)
@@ -52,7 +53,8 @@ class Backend(ABC):
         """Add to each row of `total` the batch's gradients at that row of `weights`.
 
         Guarantee: each record adds a vector of norm at most its share of `clip_norm`, whatever its
-        values, and changes no other record's. Assumes a model that passed `vetting`.
+        values, and changes no other record's. Assumes a model that passed `vetting` and, if this
+        backend `runs_batches`, that `Separation` sees no obstacle for the length of any chunk.
         """
 
     @abstractmethod
@@ -64,6 +66,8 @@ class OneModelBackend(Backend):
     """Works through one model's batch in chunks, which bounds memory and stays in cache."""
 
     chunk = 32
+    # Set by the trainer: the backend for a chunk of that length, if it must be another.
+    stand_in: Callable[[int], "OneModelBackend | None"] = staticmethod(lambda _: None)
 
     def add_gradients(
         self, total: Tensor, weights: Tensor, batch: Batch, clip_norm: float | None
@@ -72,6 +76,9 @@ class OneModelBackend(Backend):
         for chunk in zip(*(tensor[0].split(self.chunk) for tensor in batch), strict=True):
             if clip_norm is None:
                 self.add_plain(total[0], Batch(*chunk))
+            elif other := self.stand_in(len(chunk[0])):
+                other.use(weights[0])
+                other.add_clipped(total[0], Batch(*chunk), clip_norm)
             else:
                 self.add_clipped(total[0], Batch(*chunk), clip_norm)
 

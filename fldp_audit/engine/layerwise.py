@@ -36,8 +36,9 @@ def _group_norm(layer: nn.GroupNorm, inputs: Tensor) -> Tensor:
 
 
 class Layerwise(OneModelBackend):
-    """Assumes that axis 0 of every layer's input is the record, which `vetting` checks."""
+    """Assumes that axis 0 of every layer's input is the record, which `Separation` proves."""
 
+    runs_batches = True
     channels_last = True
 
     def __init__(self, model: nn.Module, output_gradient: OutputGradient) -> None:

@@ -16,6 +16,7 @@ warnings.filterwarnings("ignore", "Full backward hook is firing")
 
 
 class OpacusReference(OneModelBackend):
+    runs_batches = True
     chunk = 128
 
     def __init__(self, model: nn.Module, output_gradient: OutputGradient) -> None:
@@ -35,7 +36,11 @@ class OpacusReference(OneModelBackend):
     def add_clipped(self, total: Tensor, chunk: Batch, clip_norm: float) -> None:
         # Opacus has one clip norm for a batch, so records with different shares go separately.
         for share in chunk.shares.unique().tolist():
-            features, labels, _ = (tensor[chunk.shares == share] for tensor in chunk)
+            features, labels, shares = (tensor[chunk.shares == share] for tensor in chunk)
+            if other := self.stand_in(len(labels)):
+                other.use(self.layout.weights_of(self.model))
+                other.add_clipped(total, Batch(features, labels, shares), clip_norm)
+                continue
             views = self.layout.views(total)
             for name, summed in self._clipped_sums(features, labels, clip_norm).items():
                 views[name].add_(summed, alpha=share)
@@ -65,3 +70,10 @@ class OpacusReference(OneModelBackend):
         sums = {name: parameter.summed_grad.detach() for name, parameter in used.items()}
         optimiser.zero_grad(set_to_none=True)
         return sums
+
+
+class OpacusOneByOne(OpacusReference):
+    """For a model that is not proven to keep a batch's records apart."""
+
+    runs_batches = False
+    chunk = 1

@@ -44,6 +44,11 @@ class Batch(NamedTuple):
     shares: Tensor
 
 
+class Draw(NamedTuple):
+    batch: Batch
+    rows: Tensor  # where its records are in the data
+
+
 @dataclass(frozen=True)
 class Records:
     """The data. The units that are sampled and protected are its rows, or else its `people`."""
@@ -108,7 +113,7 @@ def _in_blocks(steps: int, values_a_step: float) -> list[int]:
 
 def masked_batches(
     records: Records, units: Indices, rates: NDArray[np.float64], steps: int, random: SecureRandom
-) -> Iterator[Batch]:
+) -> Iterator[Draw]:
     """Batches that hold each model's row of `units` whole (-1 pads); coins set the shares."""
     real = units >= 0
     if records.people is None:
@@ -119,14 +124,15 @@ def masked_batches(
         rows, shares = records.padded(
             units[real], np.arange(counts.max()) < counts[:, :, None], units[:, 0]
         )
-    features, labels = records.take(rows.flatten(1))
+    rows = rows.flatten(1)
+    features, labels = records.take(rows)
     if (rates == 1).all():
-        yield from [Batch(features, labels, shares.flatten(1))] * steps
+        yield from [Draw(Batch(features, labels, shares.flatten(1)), rows)] * steps
         return
     for count in _in_blocks(steps, shares.numel()):
         drawn = torch.from_numpy(random.coins(rates[:, None, None], (count, *units.shape, 1)))
         for step_shares in (shares * drawn.to(shares.device)).flatten(2):
-            yield Batch(features, labels, step_shares)
+            yield Draw(Batch(features, labels, step_shares), rows)
 
 
 def _draw(cohort: Cohort, steps: int, random: SecureRandom) -> tuple[Indices, Indices]:
@@ -145,7 +151,7 @@ def _draw(cohort: Cohort, steps: int, random: SecureRandom) -> tuple[Indices, In
 
 def gathered_batches(
     records: Records, cohort: Cohort, steps: int, random: SecureRandom
-) -> Iterator[Batch]:
+) -> Iterator[Draw]:
     """Batches that hold only the records drawn, and a little padding. A batch may be empty."""
     for count in _in_blocks(steps, len(cohort) * (cohort.batch_sizes.max() + 1)):
         units, batches = _draw(cohort, count, random)
@@ -160,4 +166,5 @@ def gathered_batches(
             units, np.arange(widths.max()) < sizes[:, :, None], cohort.units[cohort.starts]
         )
         for index, width in enumerate(widths.tolist()):
-            yield Batch(*records.take(rows[:, index, :width]), shares[:, index, :width])
+            drawn = rows[:, index, :width]
+            yield Draw(Batch(*records.take(drawn), shares[:, index, :width]), drawn)

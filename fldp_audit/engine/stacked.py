@@ -34,6 +34,8 @@ _ACTIVATIONS: dict[type[nn.Module], _Activation] = {
 def _stages(model: nn.Module, layout: Layout) -> list[_Dense | _Activation]:
     if type(model) not in (nn.Sequential, nn.Linear):
         raise NotImplementedError("not a plain sequence of layers")
+    if any(each._forward_hooks or each._forward_pre_hooks for each in model.modules()):
+        raise NotImplementedError("a hook changes what a layer computes")
     stages: list[_Dense | _Activation] = []
     for name, layer in model.named_modules(remove_duplicate=False):
         prefix = f"{name}." if name else ""

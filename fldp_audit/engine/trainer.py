@@ -4,10 +4,11 @@ import logging
 import math
 import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -16,14 +17,21 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fldp_audit.common.arrays import Indices
-from fldp_audit.engine.backend import Backend, OutputGradient, cross_entropy_gradient
+from fldp_audit.engine.backend import (
+    Backend,
+    OneModelBackend,
+    OutputGradient,
+    cross_entropy_gradient,
+)
 from fldp_audit.engine.cohort import Cohort
 from fldp_audit.engine.layout import Layout
+from fldp_audit.engine.observation import Step, StepObserver, without_dropout
 from fldp_audit.engine.randomness import SecureRandom
-from fldp_audit.engine.sampling import Batch, Records, gathered_batches, masked_batches
+from fldp_audit.engine.sampling import Batch, Draw, Records, gathered_batches, masked_batches
+from fldp_audit.engine.separation import Separation
 from fldp_audit.engine.threads import on_all_cores, torch_seeded
 from fldp_audit.engine.vetting import Engine, choose_backend, clipped_sum
-from fldp_audit.engine.whole_model import RecordByRecord
+from fldp_audit.engine.whole_model import RecordByRecord, Vectorised
 
 logger = logging.getLogger(__name__)
 
@@ -81,12 +89,16 @@ class Trainer:
         engine: Engine = "fast",
         output_gradient: OutputGradient = cross_entropy_gradient,
     ) -> None:
-        self.backend = choose_backend(model, input_shape, outputs, output_gradient, engine)
+        self._separation = Separation(model, input_shape)
+        self.backend = choose_backend(
+            model, input_shape, outputs, output_gradient, engine, self._separation
+        )
         self.model, self.input_shape, self.outputs = model, input_shape, outputs
         self.layout = Layout(model)
         keep_freed_memory()
         self.output_gradient = output_gradient
         self._idle: list[Backend] = []
+        self._wrap: Callable[[Backend], Backend] | None = None
         self._has_warned = False
 
     def __getstate__(self) -> dict[str, object]:
@@ -98,14 +110,32 @@ class Trainer:
         other.output_gradient, other._idle = output_gradient, []
         return other
 
+    def with_backend(self, wrap: Callable[[Backend], Backend]) -> Self:
+        """The same model, with each backend inside what `wrap` makes of it."""
+        other = self.with_loss(self.output_gradient)
+        other._wrap = wrap
+        return other
+
     def _take_backend(self, *, training: bool) -> Backend:
         """It goes back into `_idle` after use, unless a failure has left it in an unknown state."""
         try:
             backend = self._idle.pop()
         except IndexError:
             backend = self.backend(self.model, self.output_gradient)
+            if isinstance(backend, OneModelBackend) and backend.runs_batches:
+                backend.stand_in = partial(self._stand_in, backend)
+            backend = self._wrap(backend) if self._wrap else backend
         backend.model.train(training)
         return backend
+
+    def _stand_in(self, backend: Backend, records: int) -> OneModelBackend | None:
+        """Guarantee: the model's own code sees a batch only if that length of batch is proven safe."""
+        if self._separation.obstacle(records) is None:
+            return None
+        alone = RecordByRecord(self.model, self.output_gradient)
+        for own, other in zip(alone.model.modules(), backend.model.modules(), strict=False):
+            own.training = other.training
+        return alone
 
     def _note_failure(self, failure: Exception) -> None:
         """Stopping would reveal the record, so only the data's owner is told."""
@@ -125,14 +155,20 @@ class Trainer:
             with suppress(Exception):
                 total += clipped_sum(backend, weights, Batch(*record), clip_norm)
 
-    def _batches(self, records: Records, cohort: Cohort, random: SecureRandom) -> Iterator[Batch]:
+    def _batches(self, records: Records, cohort: Cohort, random: SecureRandom) -> Iterator[Draw]:
         steps = int(cohort.steps.max())
         if self.backend.stacks and cohort.mostly_drawn and records.most_rows <= _MASKED_ROWS:
             return masked_batches(records, cohort.padded_units, cohort.sample_rates, steps, random)
         return gathered_batches(records, cohort, steps, random)
 
     def _train_stack(
-        self, start: Tensor, records: Records, cohort: Cohort, recipe: Recipe
+        self,
+        start: Tensor,
+        records: Records,
+        cohort: Cohort,
+        recipe: Recipe,
+        models: Indices,
+        observer: StepObserver | None,
     ) -> Tensor:
         def column(values: NDArray[np.float64]) -> Tensor:
             return torch.from_numpy(values.astype(np.float32)[:, None]).to(start.device)
@@ -145,9 +181,10 @@ class Trainer:
         noise = _noise(random, torch.empty_like(weights), deviations, int(cohort.steps.max()))
         backend = self._take_backend(training=True)
         with torch.inference_mode(backend.stacks):
-            for step, (total, batch) in enumerate(
+            for step, (total, (batch, rows)) in enumerate(
                 zip(noise, self._batches(records, cohort, random), strict=True)
             ):
+                bare = total.clone() if observer else total
                 try:
                     if batch.labels.numel():  # an empty batch is still a step, with noise
                         backend.add_gradients(total, weights, batch, recipe.clip_norm)
@@ -155,9 +192,14 @@ class Trainer:
                     self._note_failure(failure)
                     backend = self._take_backend(training=True)
                     next(_noise(random, total, deviations, 1))  # over whatever was half added
+                    bare = total.clone()
                     self._add_one_by_one(total, weights, batch, recipe.clip_norm)
+                seen = Step(models, step, bare, total, weights, rows, batch.shares)
                 if step >= fewest_steps:
                     step_sizes[torch.from_numpy(cohort.steps <= step)] = 0
+                    seen = seen.of_models(np.flatnonzero(cohort.steps > step)) if observer else seen
+                if observer:
+                    observer(seen)
                 direction = (
                     total
                     if velocity is None
@@ -168,7 +210,12 @@ class Trainer:
         return weights
 
     def train(
-        self, start: Tensor, records: Records, cohort: Cohort, recipe: Recipe
+        self,
+        start: Tensor,
+        records: Records,
+        cohort: Cohort,
+        recipe: Recipe,
+        observer: StepObserver | None = None,
     ) -> Iterator[tuple[Indices, Tensor]]:
         """Train from `start`, one vector or one for each model. Yields model numbers and weights.
 
@@ -180,7 +227,7 @@ class Trainer:
         def work(stack: tuple[Indices, Cohort]) -> tuple[Indices, Tensor]:
             models, own = stack
             own_start = start if start.ndim == 1 else select(start, models)
-            return models, self._train_stack(own_start, records, own, recipe)
+            return models, self._train_stack(own_start, records, own, recipe, models, observer)
 
         # A model that cannot be stacked counts as too large for any stack.
         parameters = self.layout.size if self.backend.stacks else sys.maxsize
@@ -195,33 +242,62 @@ class Trainer:
             yield from on_all_cores(work, stacks)
 
     def updates(
-        self, start: Tensor, records: Records, cohort: Cohort, recipe: Recipe
+        self,
+        start: Tensor,
+        records: Records,
+        cohort: Cohort,
+        recipe: Recipe,
+        observer: StepObserver | None = None,
     ) -> Iterator[tuple[Indices, Tensor]]:
         """As `train`, but each model's weights less those that it started from."""
-        for models, weights in self.train(start, records, cohort, recipe):
+        for models, weights in self.train(start, records, cohort, recipe, observer):
             yield models, weights.sub_(start if start.ndim == 1 else select(start, models))
 
-    def _outputs(self, weights: Tensor, features: Tensor) -> Tensor:
+    def sum_without_dropout(
+        self, weights: Tensor, batch: tuple[Tensor, ...], clip_norm: float
+    ) -> Tensor:
+        """What a step adds to its noise, for one model and in a form that can be repeated."""
+        backend = self._take_backend(training=True)
+        without_dropout(backend.model)
+        with torch.inference_mode(backend.stacks):
+            total = clipped_sum(backend, weights[None], Batch(*(e[None] for e in batch)), clip_norm)
+        self._idle.append(backend)
+        return total[0]
+
+    def _outputs(self, weights: Tensor, features: Tensor, alone: bool) -> Tensor:
         """They are NaN for a record on which the model fails."""
         backend = self._take_backend(training=False)
         try:
-            outputs = backend.outputs(weights, features)
+            if alone and isinstance(backend, OneModelBackend):
+                outputs = self._outputs_alone(weights, features)
+            else:
+                outputs = backend.outputs(weights, features)
         except Exception as failure:
             self._note_failure(failure)
             if len(features) == 1:
                 return weights.new_full((len(weights), 1, self.outputs), math.nan)
-            return torch.cat([self._outputs(weights, half) for half in features.chunk(2)], dim=1)
+            return torch.cat(
+                [self._outputs(weights, half, alone) for half in features.chunk(2)], dim=1
+            )
         self._idle.append(backend)
         return outputs
 
-    def predict(self, weights: Tensor, features: Tensor) -> Tensor:
-        """The outputs (models, records, outputs) of each row of `weights` on the same records."""
+    def _outputs_alone(self, weights: Tensor, features: Tensor) -> Tensor:
+        with suppress(Exception):  # not every model can be vectorised
+            return Vectorised(self.model, self.output_gradient).outputs_alone(weights, features)
+        return RecordByRecord(self.model, self.output_gradient).outputs_alone(weights, features)
+
+    def predict(self, weights: Tensor, features: Tensor, *, alone: bool = False) -> Tensor:
+        """The outputs (models, records, outputs) of each row of `weights` on the same records.
+
+        Guarantee: with `alone`, no record affects another's outputs.
+        """
         if not len(features):
             return weights.new_empty((len(weights), 0, self.outputs))
 
         @torch.no_grad()
         def work(chunks: tuple[Tensor, ...]) -> Tensor:
-            return torch.cat([self._outputs(weights, chunk) for chunk in chunks], dim=1)
+            return torch.cat([self._outputs(weights, chunk, alone) for chunk in chunks], dim=1)
 
         chunks = features.split(max(_ROWS_EVALUATED_AT_ONCE // math.prod(self.input_shape), 1))
         share = math.ceil(len(chunks) / torch.get_num_threads())

@@ -16,10 +16,15 @@ def clipped(vectors: Tensor, clip_norm: float) -> Tensor:
     return vectors.mul_(clip_factors(squared_lengths(vectors), clip_norm)[:, None])
 
 
-def add_noise(vectors: Tensor, stds: ArrayLike) -> Tensor:
-    """Adds fresh Gaussian noise in place, with one standard deviation or one for each row."""
+def noise_like(vectors: Tensor, stds: ArrayLike) -> Tensor:
+    """Fresh Gaussian noise, with one standard deviation or one for each row."""
     scale = np.asarray(stds, np.float32).reshape(-1, 1)
     if not scale.any():
-        return vectors
+        return torch.zeros_like(vectors)
     noise = torch.from_numpy(SecureRandom().normal(tuple(vectors.shape)) * scale)
-    return vectors.add_(noise.to(vectors.device))
+    return noise.to(vectors.device)
+
+
+def add_noise(vectors: Tensor, stds: ArrayLike) -> Tensor:
+    """In place."""
+    return vectors.add_(noise_like(vectors, stds)) if np.any(stds) else vectors

@@ -1,29 +1,33 @@
 """Refusing models that DP-SGD cannot protect, and finding the fastest backend that is exact.
 
-Only synthetic records are used, so neither outcome depends on private data. The checks catch
-mistakes; a model written to evade them is outside the guarantee.
+Only synthetic records are used, so neither outcome depends on private data. The refusals catch
+mistakes. What keeps one record from affecting another is the choice of backend, which rests on a proof.
 """
 
+import logging
 import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from copy import deepcopy
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.overrides import TorchFunctionMode
 
 from fldp_audit.common.errors import Refusal
 from fldp_audit.engine.backend import Backend, OutputGradient
 from fldp_audit.engine.layerwise import ContiguousLayerwise, Layerwise
 from fldp_audit.engine.layout import Layout
+from fldp_audit.engine.observation import without_dropout
 from fldp_audit.engine.sampling import Batch
+from fldp_audit.engine.separation import Separation, host_generators, probe_features
 from fldp_audit.engine.stacked import Stacked
 from fldp_audit.engine.threads import torch_seeded
 from fldp_audit.engine.whole_model import RecordByRecord, Vectorised
+
+logger = logging.getLogger(__name__)
 
 Engine = Literal["fast", "opacus"]
 
@@ -33,21 +37,6 @@ _LARGE_PROBE, _LARGE_PROBE_VALUES = (
     512,
     1 << 15,
 )  # some layers mix only batches that are large enough
-_READS_VALUES = {
-    "__bool__",
-    "__int__",
-    "__float__",
-    "__index__",
-    "item",
-    "tolist",
-    "numpy",
-    "equal",
-}
-
-
-def probe_features(records: int, input_shape: tuple[int, ...]) -> Tensor:
-    """Made-up records from 0 to 2, which are valid even as token numbers."""
-    return 2 * torch.rand(records, *input_shape)
 
 
 def _refuse_by_name(model: nn.Module) -> None:
@@ -74,14 +63,10 @@ def _refuse_by_name(model: nn.Module) -> None:
         raise Refusal("The model has no trainable parameters.")
 
 
-def _host_generators() -> tuple[Any, Any]:
-    return random.getstate(), np.random.get_state()  # noqa: NPY002
-
-
 def _outputs(model: nn.Module, features: Tensor) -> Tensor:
     """With the same random choices on every call."""
     torch.default_generator.manual_seed(0)
-    python_state, numpy_state = _host_generators()
+    python_state, numpy_state = host_generators()
     try:
         with torch.no_grad():
             outputs = model(features.clone())
@@ -153,33 +138,20 @@ def _refuse_by_behaviour(fresh: nn.Module, features: Tensor, outputs: int) -> No
         )
 
 
-class _ValueWatch(TorchFunctionMode):
-    """Notices Python code that looks at a tensor's values, and so may branch on a whole batch."""
-
-    seen = False
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        self.seen |= getattr(func, "__name__", "") in _READS_VALUES
-        return func(*args, **(kwargs or {}))
-
-
-def _candidates(model: nn.Module, features: Tensor, engine: Engine) -> Iterator[type[Backend]]:
-    python_state, numpy_state = _host_generators()
-    with _ValueWatch() as watch:
-        model.train()(features.clone())
-    # A choice made in Python, by chance or by the data, may take a branch that no probe has seen.
-    by_chance = python_state != random.getstate() or numpy_state[2] != _host_generators()[1][2]
-    branches = watch.seen or by_chance
+def _candidates(separation: Separation, engine: Engine) -> Iterator[type[Backend]]:
+    """`Stacked` runs none of the model's code, and so needs no proof about it."""
+    if engine == "fast":
+        yield Stacked
+    obstacle = next(filter(None, map(separation.obstacle, (2, *_PROBE_SIZES))), None)
+    if obstacle:
+        logger.info("The model takes each record alone, because %s.", obstacle)
     if engine == "opacus":
-        from fldp_audit.engine.reference import OpacusReference  # takes seconds to import
+        from fldp_audit.engine import reference  # takes seconds to import
 
-        if not branches:
-            yield OpacusReference
+        yield reference.OpacusOneByOne if obstacle else reference.OpacusReference
         return
-    if not branches:
-        yield from (Stacked, Layerwise, ContiguousLayerwise)
+    if not obstacle:
+        yield from (Layerwise, ContiguousLayerwise)
     yield from (Vectorised, RecordByRecord)
 
 
@@ -193,11 +165,8 @@ def _is_exact(backend: Backend, reference: Backend, weights: Tensor, batches: li
     # Dropout cannot be compared, but it must run.
     backend.model.train()
     clipped_sum(backend, weights, batches[0], 1.0)
-    # Opacus's hooks need the layers with parameters in training mode.
-    for layer in (*backend.model.modules(), *reference.model.modules()):
-        layer.training = next(layer.parameters(False), None) is not None and not hasattr(
-            layer, "dropout"
-        )
+    without_dropout(backend.model)
+    without_dropout(reference.model)
     for batch in batches:
         ours, exact = (clipped_sum(each, weights, batch, 1e-2)[0] for each in (backend, reference))
         floor = 1e-5 * exact.norm()
@@ -213,8 +182,9 @@ def choose_backend(
     outputs: int,
     output_gradient: OutputGradient,
     engine: Engine,
+    separation: Separation,
 ) -> type[Backend]:
-    """The first backend whose clipped sums equal those of plain autograd on each record alone."""
+    """The first backend that is right for every input, and that agrees with plain autograd on probes."""
     _refuse_by_name(model)
     original, before = model, _state(model)
     model = deepcopy(model).cpu()
@@ -236,7 +206,7 @@ def choose_backend(
         _refuse_state(before, original)  # a copy's hooks may still write to the original
 
         reference, problem = RecordByRecord(model, output_gradient), "its gradients are not exact"
-        for candidate in _candidates(model, batches[0].features[0], engine):
+        for candidate in _candidates(separation, engine):
             try:
                 backend = candidate(model, output_gradient)
                 if candidate is RecordByRecord:

@@ -1,6 +1,8 @@
 """Clipped gradients of any model at all, by running it on each record alone."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -12,17 +14,49 @@ from fldp_audit.engine.sampling import Batch
 _GRADIENT_VALUES_AT_ONCE = 1 << 23
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        yield
+
+
 class RecordByRecord(OneModelBackend):
     """Plain autograd in a loop. Slow, and right by construction, so the others are held against it."""
 
     def __init__(self, model: nn.Module, output_gradient: OutputGradient) -> None:
         super().__init__(model, output_gradient)
         self.chunk = min(max(_GRADIENT_VALUES_AT_ONCE // self.layout.size, 4), 256)
+        self._buffers = [buffer.clone() for buffer in self.model.buffers()]
 
     def each_gradient(self, features: Tensor, labels: Tensor) -> Tensor:
-        pairs = zip(features.split(1), labels.split(1), strict=True)
-        each = (self.plain_gradients(Batch(*pair, features.new_ones(1))) for pair in pairs)
-        return torch.stack([self.layout.flatten(gradients) for gradients in each])
+        each = []
+        for record, label in zip(features.split(1), labels.split(1), strict=True):
+            self._reset_buffers()
+            gradients = self.plain_gradients(Batch(record.clone(), label, features.new_ones(1)))
+            each.append(self.layout.flatten(gradients))
+        return torch.stack(each)
+
+    def _reset_buffers(self) -> None:
+        """So that no record leaves a trace in one for the next."""
+        for buffer, initial in zip(self.model.buffers(), self._buffers, strict=True):
+            buffer.copy_(initial)
+
+    def outputs_alone(self, weights: Tensor, features: Tensor) -> Tensor:
+        """Guarantee: each record's outputs depend on that record alone."""
+        rows = []
+        self.model.eval()
+        for row in weights:
+            self.use(row)
+            rows.append(self._each_output(features.clone()))
+        return torch.stack(rows)
+
+    def _each_output(self, features: Tensor) -> Tensor:
+        each = []
+        for record in features.split(1):
+            self._reset_buffers()
+            each.append(self.model(record.clone()))
+        return torch.cat(each)
 
     def add_clipped(self, total: Tensor, chunk: Batch, clip_norm: float) -> None:
         gradients = record_gradients.Explicit(self.each_gradient(chunk.features, chunk.labels))
@@ -31,6 +65,11 @@ class RecordByRecord(OneModelBackend):
 
 class Vectorised(RecordByRecord):
     """The same loop, vectorised by `torch.func`."""
+
+    def _each_output(self, features: Tensor) -> Tensor:
+        with _quietly():
+            outputs: Tensor = torch.func.vmap(self.model, randomness="different")(features[:, None])
+        return outputs[:, 0]
 
     def each_gradient(self, features: Tensor, labels: Tensor) -> Tensor:
         weights = {name: self.model.get_parameter(name).detach() for name in self.layout.shapes}
@@ -41,7 +80,6 @@ class Vectorised(RecordByRecord):
             )
             return dict(backward(self.output_gradient(outputs, label[None]))[0])
 
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")
+        with _quietly():
             gradients = torch.func.vmap(gradient, randomness="different")(features, labels)
         return self.layout.flatten(gradients, leading=1)

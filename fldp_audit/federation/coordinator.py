@@ -13,6 +13,7 @@ from fldp_audit.common.arrays import Floats
 from fldp_audit.common.errors import Failure
 from fldp_audit.federation import preprocessing
 from fldp_audit.federation.messages import (
+    DECOYS,
     EvaluationRequest,
     HistogramRequest,
     Release,
@@ -20,6 +21,7 @@ from fldp_audit.federation.messages import (
     TrainingRequest,
 )
 from fldp_audit.federation.server import Server
+from fldp_audit.privacy.mechanisms import NoisyCounts
 from fldp_audit.privacy.plan import Plan
 from fldp_audit.schema import Codes, Schema
 
@@ -27,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 # Carries a request to every site, and their releases back.
 Runtime = Callable[[Request], Sequence[Release]]
+# Told of counts before and after the server's noise, and of the deviation of all their noise.
+Pooled = Callable[[HistogramRequest | EvaluationRequest, Floats, Floats, float], None]
 
 
 class Checkpoints(Protocol):
@@ -55,9 +59,21 @@ class Coordinator:
     def __init__(self, plan: Plan, schema: Schema, runtime: Runtime, saved: Checkpoints) -> None:
         self._plan, self._schema, self._runtime, self._saved = plan, schema, runtime, saved
         self._server = Server(plan)
+        self.on_pooled: Pooled | None = None
 
     def _ask(self, request: Request) -> np.ndarray:
         return self._server.total(self._runtime(request))
+
+    def _count(
+        self, counts: NoisyCounts, request: HistogramRequest | EvaluationRequest
+    ) -> tuple[Floats, float]:
+        """The noisy counts of all clients, and the deviation of their noise."""
+        pooled = self._plan.counts_noise(counts).in_sum(len(self._plan.clients))
+        total, noise_std = self._ask(request), counts.noise_std(pooled, request.histograms)
+        noisy = self._server.pool(counts, total, request.histograms)
+        if self.on_pooled:
+            self.on_pooled(request, total, noisy, noise_std)
+        return noisy[:-DECOYS], noise_std
 
     def _keep(self, name: str, step: int, content: bytes) -> None:
         """A result with the server's noise must outlive a crash, since the next request shows it."""
@@ -73,14 +89,11 @@ class Coordinator:
             done, codes = saved[0], serial.loads(Codes, saved[1])
         if counts is None:
             return codes
-        pooled = plan.counts_noise(counts).in_sum(len(plan.clients))
         units = sum(client.units for client in plan.clients) / plan.sites_per_person
         for number in range(done, counts.passes):
             binnings = preprocessing.binnings_for(codes, number)
             logger.info("Preprocessing pass %d counts %d columns.", number + 1, len(binnings))
-            total = self._ask(HistogramRequest(number, binnings))
-            noisy = self._server.pool(counts, total, len(binnings))
-            noise_std = counts.noise_std(pooled, len(binnings))
+            noisy, noise_std = self._count(counts, HistogramRequest(number, binnings))
             codes = preprocessing.refined(codes, binnings, noisy, noise_std, units)
             self._keep("preprocessing", number + 1, serial.dumps(codes).encode())
         return codes
@@ -119,8 +132,7 @@ class Coordinator:
         if saved := self._saved.load("evaluation"):
             tallies = np.frombuffer(saved[1], "<f8")
         elif counts:
-            total = self._ask(EvaluationRequest(0, codes, weights.numpy()))
-            tallies = self._server.pool(counts, total, histograms=1)
+            tallies, _ = self._count(counts, EvaluationRequest(0, codes, weights.numpy()))
             self._saved.save("evaluation", 1, tallies.astype("<f8").tobytes())
         self._saved.sync()
         return tallies

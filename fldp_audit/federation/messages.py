@@ -16,6 +16,9 @@ from fldp_audit.schema import Codes
 
 Weights = NDArray[np.float32]
 
+# Empty bins at the end of all counts. They cost no privacy, and show the size of the noise.
+DECOYS = 8192
+
 
 @lru_cache(maxsize=4)
 def _digest_of(settings: Codes | tuple[Binning, ...]) -> bytes:
@@ -29,6 +32,10 @@ class HistogramRequest:
     number: int
     binnings: tuple[Binning, ...]
     purpose: ClassVar[Purpose] = "preprocessing"
+
+    @property
+    def histograms(self) -> int:
+        return len(self.binnings)
 
     def digest(self) -> bytes:
         return _digest_of(self.binnings)
@@ -56,6 +63,7 @@ class EvaluationRequest(_ModelRequest):
     """The task's tallies for these weights, over the held-out rows."""
 
     purpose: ClassVar[Purpose] = "evaluation"
+    histograms: ClassVar[int] = 1
 
 
 # A request names no noise, rate or cost. The site takes those from the plan that it agreed to.

@@ -9,12 +9,12 @@ from fldp_audit.findings.audit import (
     Baselines,
     RealRowResults,
     Verdict,
-    conclude,
 )
 from fldp_audit.findings.base import Check, Context, Finding, Roc
 from fldp_audit.findings.canary import CanaryFinding
 from fldp_audit.findings.membership import MembershipFinding
 from fldp_audit.findings.properties import PropertyFinding
+from fldp_audit.findings.verdict import conclude
 
 __all__ = [
     "CONFIDENCE",

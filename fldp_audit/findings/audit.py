@@ -1,6 +1,5 @@
-"""An audit as a whole, and its verdict."""
+"""An audit as a whole."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal, Self, TypeVar, get_args
 
@@ -46,11 +45,15 @@ class RealRowResults:
 
 @dataclass(frozen=True, kw_only=True)
 class Audit:
-    verdict: Verdict
-    summary: str
-    findings: list[AnyFinding]
-    checks: list[Check]
-    detectable_noise_shortfall: float | None
+    """Its first four fields follow from the rest, by `conclude`."""
+
+    verdict: Verdict = "inconclusive"
+    summary: str = ""
+    detectable_noise_shortfall: float | None = None
+    power_from: str | None = None  # the check that would have detected it
+    findings: list[AnyFinding] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    seal: str | None = None  # of the testimony on the run that was audited
     confidence: float = CONFIDENCE
     false_alarm_rate: float = FALSE_ALARM_RATE
     skipped: list[str] = field(default_factory=list)
@@ -87,46 +90,3 @@ class Audit:
             skipped=self.skipped + results.skipped,
             baselines=results.baselines,
         )
-
-
-def conclude(
-    findings: Sequence[AnyFinding],
-    checks: list[Check],
-    *,
-    has_claim: bool,
-    false_alarm_rate: float = FALSE_ALARM_RATE,
-    earlier: Audit | None = None,
-) -> Audit:
-    """The verdict on the evidence. A violation that an `earlier` audit found still stands."""
-    evidence: list[Finding | Check] = [*findings, *checks]
-    shortfalls = (each.detectable_noise_shortfall for each in evidence)
-    shortfall = min(filter(None, shortfalls), default=None)
-    audit = Audit(
-        verdict="violation",
-        summary=(
-            "The training does not keep its claim. Honest training gets this verdict at most once"
-            f" in {1 / false_alarm_rate:,.0f} audits."
-        ),
-        findings=list(findings),
-        checks=checks,
-        detectable_noise_shortfall=shortfall,
-        false_alarm_rate=false_alarm_rate,
-        earlier_verdicts=[*earlier.earlier_verdicts, earlier.verdict] if earlier else [],
-        earlier_problems=earlier.problems if earlier else [],
-    )
-    if not has_claim:
-        summary = "This run claims no privacy, so there is nothing to violate."
-        return replace(audit, verdict="no-claim", summary=summary)
-    if audit.problems:
-        return audit
-    if shortfall is None or shortfall > CONCLUSIVE_SHORTFALL:
-        summary = (
-            "No violation was found, but this audit was too weak to detect even half the noise"
-            " missing."
-        )
-        return replace(audit, verdict="inconclusive", summary=summary)
-    summary = (
-        f"No violation was found. This audit would have detected noise {shortfall:.0%} below the"
-        " stated level."
-    )
-    return replace(audit, verdict="no-violation-found", summary=summary)

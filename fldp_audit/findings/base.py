@@ -25,6 +25,7 @@ class Check:
     passed: bool
     summary: str
     detectable_noise_shortfall: float | None = None
+    of_real_run: bool = False  # else it was made afterwards, on made-up records
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -95,7 +95,11 @@ def with_held_out_budget(plan: Plan, schema: Schema) -> Plan:
     if epsilon == math.inf:
         return replace(plan, evaluation=NoisyCounts(0.0))
     least = calibrate(
-        sample_rate=1.0, epsilon=epsilon, steps=1, delta=plan.delta, accountant=plan.accountant
+        sample_rate=1.0,
+        epsilon=epsilon,
+        steps=1,
+        delta=plan.mechanism_delta,
+        accountant=plan.accountant,
     )
     harmless_error = _HARMLESS_BESIDE_SAMPLING * 0.5 / math.sqrt(units)
     noise = _raised(least, harmless_error / _error_per_noise(plan, 1, units))

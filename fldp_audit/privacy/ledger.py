@@ -8,10 +8,12 @@ from functools import cached_property, lru_cache
 from typing import Annotated, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from pydantic import Discriminator
 
 from fldp_audit.accountants import Budget, Event, SampledGaussian, Setting, TradeOff, spend
 from fldp_audit.accountants.budgets import Rounds
+from fldp_audit.common.arrays import Floats
 from fldp_audit.common.errors import Refusal
 from fldp_audit.privacy.plan import Plan, Purpose
 from fldp_audit.privacy.units import UNITS
@@ -22,6 +24,7 @@ TaggedEvent = Annotated[Event, Discriminator("type")]
 Totals = Mapping[tuple[int, Purpose, Event], int]
 
 _MOST_CURVES = 60  # each takes some 20 ms
+_WITNESSED_CURVES = 8
 _IN_ORDER: tuple[Purpose, ...] = "preprocessing", "training", "evaluation"
 
 
@@ -127,6 +130,16 @@ class Account:
     held_out: Spending = Spending()
 
 
+def _with_other_sites(accounts: list[Account], sites: int) -> list[Account]:
+    """A person of each client may also be at the busiest others. Assumes one event for all turns."""
+    turns = [each.trained.training.count for each in accounts]
+    *busiest, last = sorted(turns, reverse=True)[:sites]
+    return [
+        replace(each, trained=each.trained.with_rounds(sum(busiest) + min(own, last)))
+        for each, own in zip(accounts, turns, strict=True)
+    ]
+
+
 @dataclass(frozen=True)
 class Guarantee:
     """All that `observer` sees is (`epsilon`, `delta`)-DP for each `unit` that `client` holds.
@@ -158,6 +171,7 @@ class Ledger:
     delta: float
     accountant: str
     budget: Budget
+    witness_delta: float = 0.0
 
     @classmethod
     def of(cls, plan: Plan, totals: Totals) -> Self:
@@ -174,7 +188,9 @@ class Ledger:
             else:
                 trained = spent.only("preprocessing", "training")
                 accounts.append(Account(client.name, trained, spent.only("evaluation")))
-        method = plan.delta, plan.accountant, plan.budget
+        if plan.counts_turns:
+            accounts = _with_other_sites(accounts, plan.sites_per_person)
+        method = plan.delta, plan.accountant, plan.budget, plan.witness_delta
         return cls(tuple(accounts), plan.unit, plan.trust.trusted, *method)
 
     @classmethod
@@ -191,10 +207,24 @@ class Ledger:
                 totals |= {(k, purpose, counts.event): counts.passes for k in plan.everyone}
         return cls.of(plan, totals)
 
+    @property
+    def mechanism_delta(self) -> float:
+        """What is left for the noisy releases."""
+        return self.delta - self.witness_delta
+
+    def witness_surprise(self) -> float:
+        """-log α for a false-alarm rate α whose pass or fail adds at most `witness_delta` to each δ(ε).
+
+        docs/privacy.md has the proof. A run of 0.1.0 set nothing aside, and publishes no pass or fail.
+        """
+        events = (each.events for each in _covering(self.spendings, _WITNESSED_CURVES))
+        far = (spend([each], self.witness_delta / 2, "rdp").epsilon for each in events)
+        return max(far, default=0) + math.log(8 / self.witness_delta)
+
     def epsilon(self, spending: Spending, observer: Observer = "public") -> float:
         if observer in self.trusted:
             return math.inf if any(charge.count for charge in spending.charges) else 0.0
-        return _stated_epsilon(spending, self.delta, self.accountant, self.budget)
+        return _stated_epsilon(spending, self.mechanism_delta, self.accountant, self.budget)
 
     def guarantee(self, account: Account, observer: Observer) -> Guarantee:
         """Valid for zero-out neighbours: one unit's data is replaced by nothing, its place staying."""
@@ -258,6 +288,20 @@ class Ledger:
         if len(self.spendings) > _MOST_CURVES:
             return [TradeOff.of_guarantee(self.worst_guarantee().epsilon, self.delta)]
         return [spent.curve() for spent in self.spendings]
+
+    def allowed_tpr(self, observer: Observer, fpr: ArrayLike) -> Floats | None:
+        """The most that the guarantee allows against any client, or None where there is none."""
+        if math.isinf(self.worst_guarantee(observer).epsilon):
+            return None
+        highest = np.max([curve.tpr(fpr) for curve in self.curves()], axis=0)
+        return np.asarray(np.minimum(highest + self.witness_delta, 1))
+
+    def allowed_auc(self, observer: Observer) -> float | None:
+        """In telling one whole client's data from another's, which removes one unit and adds one."""
+        fpr = np.linspace(0, 1, 1001)[1:]
+        once = self.allowed_tpr(observer, fpr) if UNITS[self.unit].is_whole_site else None
+        twice = None if once is None else self.allowed_tpr(observer, once)
+        return None if twice is None else float(twice.mean())
 
     @property
     def covering_spendings(self) -> list[Spending]:

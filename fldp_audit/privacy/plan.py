@@ -36,13 +36,21 @@ class Plan:
     server_learning_rate: float = 1.0
     server_noise_multiplier: float = 0.0
     sites_per_person: int = 1
+    counts_turns: bool = (
+        False  # a person pays for their sites' turns, and not for all in each round
+    )
     preprocessing: NoisyCounts | None = None
     evaluation: NoisyCounts | None = None
 
     epsilon: float | None = None  # the target, if there is one
     delta: float
+    witness_delta: float = 0.0  # the part of δ that pays for the witness's false alarms
     accountant: str = "prv"
     budget: Budget = "whole-run"
+
+    @property
+    def mechanism_delta(self) -> float:
+        return self.delta - self.witness_delta
 
     @property
     def everyone(self) -> range:
@@ -68,25 +76,31 @@ class Plan:
         return len(self.invited(index)) - len(self.present(index)) <= self.trust.tolerated_dropouts
 
     def charged(self, index: int) -> Sequence[int]:
-        """Whose budget the round uses. A person at several sites may be at any that takes part."""
-        return self.invited(index) if self.sites_per_person == 1 else self.everyone
+        """Whose budget the round uses."""
+        return self.invited(index) if self._sites_a_round == 1 else self.everyone
+
+    @property
+    def _sites_a_round(self) -> int:
+        """How many sites' steps one charge stands for."""
+        return 1 if self.counts_turns else self.sites_per_person
 
     @cached_property
     def round_events(self) -> list[Event]:
         """What a round reveals about one unit of each client, to any observer who is not trusted."""
-        sites = self.sites_per_person
         events: list[Event] = []
         for client in self.clients:
             added = Noise(client.noise_multiplier, self.server_noise_multiplier)
             counted = self.trust.counted_noise(added, self.clients_per_round) / self.noise_split
             event = self.mechanism.event(client, counted, self.client_sample_rate)
-            events.append(replace(event, steps=event.steps * sites))
+            events.append(replace(event, steps=event.steps * self._sites_a_round))
         return events
 
     @property
     def noise_split(self) -> float:
         """One pooled sum holds all of a person's sites, so each gets an equal part of its variance."""
-        return math.sqrt(self.sites_per_person) if self.trust.pools_noise else 1.0
+        sites = self.sites_per_person
+        sites = min(sites, self.clients_per_round) if self.counts_turns else sites
+        return math.sqrt(sites) if self.trust.pools_noise else 1.0
 
     def counts_for(self, purpose: Purpose) -> NoisyCounts | None:
         return {"preprocessing": self.preprocessing, "evaluation": self.evaluation}.get(purpose)

@@ -20,6 +20,7 @@ from fldp_audit.study import PrivacyOptions, TrainingOptions
 
 MAX_CLIENT_ROUNDS = 20_000_000
 
+_WITNESS_FRACTION, _MOST_WITNESS_DELTA = 1e-4, 1e-9
 _SCHEDULE_STREAM = 1  # of the public generator; dropouts use another
 
 
@@ -71,6 +72,7 @@ def _outline(
         )
     in_secret = trust.hides_participants and unit.is_whole_site
     scheduled = cohort < len(clients) and not in_secret
+    delta = _delta(privacy, trust, schema)
     return Plan(
         trust=trust,
         unit=schema.unit,
@@ -82,8 +84,10 @@ def _outline(
         seed=seed,
         server_learning_rate=training.server_learning_rate or 1.0,
         sites_per_person=schema.sites_per_person,
+        counts_turns=scheduled and schema.sites_per_person > 1,
         epsilon=privacy.epsilon,
-        delta=_delta(privacy, trust, schema),
+        delta=delta,
+        witness_delta=min(_WITNESS_FRACTION * delta, _MOST_WITNESS_DELTA),
         accountant=privacy.accountant,
         budget=privacy.budget,
     )
@@ -91,7 +95,7 @@ def _outline(
 
 def _with_noise(plan: Plan, needed: list[float]) -> Plan:
     """`needed` has the noise multiplier that each client's guarantee must count."""
-    if plan.trust.pools_noise:
+    if plan.trust.pools_noise or plan.counts_turns:
         needed = [max(needed)] * len(needed)
     shares = [plan.trust.share_out(each, plan.clients_per_round) for each in needed]
     clients = tuple(
@@ -110,7 +114,7 @@ def _calibrated(plan: Plan, epsilon: float) -> Plan:
             steps_per_round=event.steps,
             rounds=max(spent.training.count, 1),
             epsilon=epsilon,
-            delta=plan.delta,
+            delta=plan.mechanism_delta,
             accountant=plan.accountant,
             budget=plan.budget,
             earlier=spent.with_rounds(0).by_round(),

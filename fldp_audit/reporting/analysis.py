@@ -98,18 +98,19 @@ def analyse(ledger: Ledger) -> Analysis | None:
         return None
     curves = ledger.curves()
     fit = max((e.curve().gaussian_fit() for e in ledger.covering_spendings), key=lambda e: e.mu)
-    allowed = np.max([each.tpr(np.append(_FALSE_POSITIVE_RATES, 0.01)) for each in curves], axis=0)
+    allowed = ledger.allowed_tpr("public", np.append(_FALSE_POSITIVE_RATES, 0.01))
+    assert allowed is not None
     return Analysis(
         worst_client=worst.client,
         epsilon=stated,
-        tight=spend([worst.trained.events], ledger.delta),
-        independent=second_opinion(worst.trained.events, ledger.delta, quick=True),
+        tight=spend([worst.trained.events], ledger.mechanism_delta),
+        independent=second_opinion(worst.trained.events, ledger.mechanism_delta, quick=True),
         mu=fit.mu,
         mu_regret=fit.regret,
-        advantage=max(curve.advantage for curve in curves),
+        advantage=max(curve.advantage for curve in curves) + ledger.witness_delta,
         tpr_at_1pct_fpr=float(allowed[-1]),
         allowed_roc=Roc(_FALSE_POSITIVE_RATES.tolist(), allowed[:-1].tolist()),
-        by_round=_by_round(worst.trained, ledger.delta),
+        by_round=_by_round(worst.trained, ledger.mechanism_delta),
     )
 
 
@@ -120,7 +121,7 @@ def combine(ledgers: Sequence[Ledger], runs: list[int], *, same_units: bool) -> 
     if not same_units:
         return Combined(runs, None, delta, dict.fromkeys(OBSERVERS, math.inf))
     stages = [[each.events for each in ledger.covering_spendings] for ledger in chosen]
-    epsilon = worst_case_epsilon(stages, delta)
+    epsilon = worst_case_epsilon(stages, delta - sum(ledger.witness_delta for ledger in chosen))
     trusted = {observer for ledger in chosen for observer in ledger.trusted}
     epsilons = {each: math.inf if each in trusted else epsilon for each in OBSERVERS}
     return Combined(runs, chosen[0].unit, delta, epsilons)

@@ -69,7 +69,31 @@ def _audit(run: RunReport, audit: Audit, with_figures: bool) -> Iterator[Block]:
         yield Bullets(notes)
 
 
+def _witness(run: RunReport) -> Iterator[Block]:
+    if not (run.testimony and (seen := run.testimony.examination)):
+        return
+    released = sum(map(run.plan.is_released, range(run.plan.rounds)))
+    yield Heading("The run that took place")
+    yield Paragraph(
+        f"While the sites trained, separate code held {seen.rounds:,} of the {released:,} rounds against"
+        " the plan: the noise on some weights and the size of the batch in every step, and a sample"
+        " of steps record by record. It gives only pass or fail, since more would reveal the noise."
+        + " An interruption kept it from examining the rest."
+        * (seen.rounds < released)
+    )
+    checks = run.testimony.checks()
+    yield Bullets(
+        [f"{'Passed' if e.passed else 'FAILED'}: {e.summary}" for e in checks] + seen.limits
+    )
+    yield Paragraph(
+        f"Its false alarms take {run.ledger.witness_delta:.2g} of δ. Hashes bind it to this run's plan,"
+        f" ledger and model, and to the code {run.testimony.code[:22]}.",
+        small=True,
+    )
+
+
 def evidence(run: RunReport, *, with_figures: bool = True) -> Iterator[Block]:
     yield from _training(run, with_figures)
+    yield from _witness(run)
     if run.audit:
         yield from _audit(run, run.audit, with_figures)

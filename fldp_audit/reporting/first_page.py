@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from fldp_audit.findings import Audit, MembershipFinding, PropertyFinding, Verdict
+from fldp_audit.findings.verdict import UNWITNESSED
 from fldp_audit.presentation.blocks import Banner, Block, Bullets, Heading, Paragraph, Table, Tone
 from fldp_audit.presentation.rounding import percent, rounded_up
 from fldp_audit.privacy.units import UNITS
@@ -39,11 +40,16 @@ def _meaning(audit: Audit | None) -> str:
         )
     if audit.verdict == "inconclusive":
         return f"{audit.summary} The guarantee below is calculated, not confirmed."
+    examined = (
+        "We watched this training and attacked its method"
+        if audit.seal
+        else "We attacked this method"
+    )
     return (
-        "We attacked this training, and it leaked no more than its guarantee allows. Had even"
-        f" {audit.detectable_noise_shortfall:.0%} of the protective noise been missing, we would"
-        " have noticed. A test cannot prove that there is no fault, nor that the guarantee is"
-        " strong enough for your purpose."
+        f"{examined}, and it leaked no more than its guarantee allows. Had even"
+        f" {audit.detectable_noise_shortfall:.0%} of the protective noise been missing,"
+        f" {audit.power_from} would have shown it. A test cannot prove that there is no fault, nor"
+        " that the guarantee is strong enough for your purpose."
     )
 
 
@@ -61,7 +67,10 @@ def _banners(run: RunReport) -> Iterator[Banner]:
             "bad",
         )
     title, tone = VERDICTS[run.audit.verdict if run.audit else None]
-    yield Banner(title, _meaning(run.audit), tone)
+    meaning = _meaning(run.audit)
+    if run.analysis and not run.testimony and UNWITNESSED not in meaning:
+        meaning += f" {UNWITNESSED}"
+    yield Banner(title, meaning, tone)
 
 
 def _protection(run: RunReport) -> Iterator[Block]:

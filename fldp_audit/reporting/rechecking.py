@@ -10,13 +10,14 @@ from typing import Any
 from fldp_audit.accountants import Bound, spend
 from fldp_audit.common import serial
 from fldp_audit.common.errors import Refusal
-from fldp_audit.findings import Audit
+from fldp_audit.findings.testimony import Testimony
 from fldp_audit.presentation.rounding import rounded_up
 from fldp_audit.privacy.ledger import Ledger, Spending
 from fldp_audit.reporting.analysis import analyse, second_opinion
+from fldp_audit.reporting.rederiving import audit_problems, rederived
 from fldp_audit.reporting.report import Report, RunReport, assemble, quality_of
 from fldp_audit.store import migration
-from fldp_audit.store.contents import FORMAT
+from fldp_audit.store.contents import FORMAT, digests_of
 from fldp_audit.study import OBSERVERS
 
 _TOLERANCE = 1e-3  # another machine may choose another grid
@@ -42,13 +43,16 @@ def _differences(stated: Any, found: Any, place: str) -> Iterator[str]:
     elif isinstance(stated, float) and isinstance(found, float):
         floor = 1e-4 if place.endswith("mu_regret") else 1e-12 if "allowed_roc" in place else 0
         if not math.isclose(stated, found, rel_tol=_TOLERANCE, abs_tol=floor):
-            yield f"{place.lstrip('.')} is {stated:.6g}, but the ledger gives {found:.6g}."
+            yield f"{place.lstrip('.')} is {stated:.6g}, but the rest gives {found:.6g}."
     elif stated != found:
-        yield f"{place.lstrip('.')} is {str(stated)[:60]}, but the ledger gives {str(found)[:60]}."
+        yield f"{place.lstrip('.')} is {str(stated)[:60]}, but the rest gives {str(found)[:60]}."
 
 
 def _ledger_problems(run: RunReport) -> Iterator[str]:
     """The ledger must pay for all that the plan ran."""
+    sizes = [[(each.name, each.units) for each in part.clients] for part in (run.plan, run.schema)]
+    if sizes[0] != sizes[1] or run.plan.sites_per_person != run.schema.sites_per_person:
+        yield "the plan's sites and sizes are not those of the data."
     if Ledger.forecast(run.plan) != run.ledger:
         yield "the ledger does not record what the plan ran."
     if (
@@ -59,27 +63,10 @@ def _ledger_problems(run: RunReport) -> Iterator[str]:
         yield f"the budget of {run.plan.epsilon:g} was exceeded."
 
 
-def _finding_problems(run: RunReport, audit: Audit) -> Iterator[str]:
-    claims = {(each.client, each.observer): each for each in run.ledger.guarantees()}
-    for finding in audit.findings:
-        if finding.client is None:
-            expected = max(
-                each.epsilon for each in claims.values() if each.observer == finding.observer
-            )
-        else:
-            claim = claims.get((finding.client, finding.observer))
-            expected = claim.training_epsilon if claim else math.nan
-        if finding.claimed_epsilon is not None and not math.isclose(
-            finding.claimed_epsilon, expected, rel_tol=_TOLERANCE
-        ):
-            yield (
-                f"the finding {finding.attack!r} cites an epsilon of {finding.claimed_epsilon:.6g},"
-                f" not {expected:.6g}."
-            )
-    if bool(audit.problems) != (audit.verdict == "violation") or (run.analysis is None) != (
-        audit.verdict == "no-claim"
-    ):
-        yield f"the verdict {audit.verdict!r} does not follow from the findings."
+def _binding_problems(testimony: Testimony, stored: dict[str, Any]) -> Iterator[str]:
+    for name, found in digests_of(stored, stored["ledger"], stored["training"]).items():
+        if testimony.digests.get(name) != found:
+            yield f"what {name} held is not what was witnessed."
 
 
 def _accountant_problems(run: RunReport, used: set[str]) -> Iterator[str]:
@@ -104,8 +91,8 @@ def _accountant_problems(run: RunReport, used: set[str]) -> Iterator[str]:
                 yield f"no epsilon below {least:.6g} is valid for {account.client!r}."
 
 
-def _read(path: Path) -> tuple[Report, bool]:
-    """The report, and whether it had format 1."""
+def _read(path: Path) -> tuple[Report, dict[str, Any]]:
+    """The report, and its JSON as it was stored."""
     try:
         values = json.loads(path.read_bytes())
         if values["format"] not in range(1, FORMAT + 1):
@@ -123,7 +110,7 @@ def _read(path: Path) -> tuple[Report, bool]:
             raise Refusal("it combines runs that it does not hold")
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as problem:
         raise Refusal(f"{path} is not a JSON report of fldp-audit: {problem}.") from problem
-    return report, is_old
+    return report, values
 
 
 def _with_mu_of_format_1(run: RunReport, notes: list[str]) -> RunReport:
@@ -139,12 +126,12 @@ def _with_mu_of_format_1(run: RunReport, notes: list[str]) -> RunReport:
 
 
 def recheck(path: str | Path) -> Recheck:
-    """Whether every ε in a JSON report follows from its ledgers. It needs no data.
+    """Whether every ε, bound and verdict in a JSON report follows from the rest. It needs no data.
 
     It cannot show that the ledger is a true record of training; the audit tests that.
     """
-    (report, is_old), used, problems, notes = _read(Path(path)), set[str](), [], list[str]()
-    runs = []
+    (report, values), used, problems, notes = _read(Path(path)), set[str](), [], list[str]()
+    runs, is_old = [], values["format"] == 1
     for number, stated in enumerate(report.runs, start=1):
         try:
             run = replace(
@@ -154,9 +141,16 @@ def recheck(path: str | Path) -> Recheck:
                 quality=quality_of(stated.schema, stated.plan, stated.training),
             )
             found = [*_ledger_problems(run), *_accountant_problems(stated, used)]
+            if run.testimony:
+                found += _binding_problems(run.testimony, values["runs"][number - 1])
+            elif run.plan.witness_delta:
+                found.append("the witness's testimony is missing.")
+            found += audit_problems(run)
+            run = rederived(run, is_old=is_old)
         except (ValueError, LookupError, ArithmeticError) as problem:
-            return Recheck(False, [], [f"In run {number}, the ledger is malformed: {problem}"], [])
-        found += _finding_problems(run, run.audit) if run.audit else ()
+            return Recheck(
+                False, [], [f"In run {number}, the ledger or the audit is malformed: {problem}"], []
+            )
         problems += [f"In run {number}, {problem}" for problem in found]
         runs.append(_with_mu_of_format_1(run, notes) if is_old else run)
     groups = None

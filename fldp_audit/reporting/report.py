@@ -11,6 +11,7 @@ from typing import Any, Literal
 from fldp_audit.common import serial
 from fldp_audit.common.errors import Refusal
 from fldp_audit.findings import Audit, MembershipFinding, Verdict
+from fldp_audit.findings.testimony import Testimony
 from fldp_audit.privacy.counts_planning import held_out_units
 from fldp_audit.privacy.ledger import Guarantee, Ledger
 from fldp_audit.privacy.plan import Plan
@@ -20,7 +21,6 @@ from fldp_audit.schema import Schema
 from fldp_audit.schema.estimates import Estimate
 from fldp_audit.store.contents import (
     ATTACKS,
-    AUDIT,
     FORMAT,
     MEASUREMENTS,
     OUTCOME,
@@ -55,6 +55,7 @@ class RunReport:
     training: Outcome
     quality: dict[str, Estimate] | None  # from the noisy tallies
     audit: Audit | None
+    testimony: Testimony | None = None  # None for a run of release 0.1.0
     measurements: Measurements | None = (
         None  # only if the edition is confidential or the data public
     )
@@ -112,7 +113,8 @@ def _run_report(shared: SharedFolder) -> RunReport:
         analysis=analyse(ledger),
         training=outcome,
         quality=quality_of(manifest.schema, manifest.plan, outcome),
-        audit=shared.read_if_present(AUDIT),
+        audit=shared.standing_audit(),
+        testimony=shared.testimony(),
     )
     return with_measurements(run, shared) if manifest.schema.public_data else run
 

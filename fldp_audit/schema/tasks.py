@@ -38,6 +38,10 @@ class Task(ABC):
         """The gradient of each record's own loss with respect to its own outputs."""
 
     @abstractmethod
+    def losses(self, outputs: "Tensor", labels: "Tensor") -> "Tensor":
+        """Each record's own loss. The witness differentiates it, and never uses `output_gradient`."""
+
+    @abstractmethod
     def describe(self) -> str:
         """What the model predicts, as a noun phrase."""
 
@@ -84,6 +88,9 @@ class Classification(Task):
         from fldp_audit.engine.backend import cross_entropy_gradient
 
         return cross_entropy_gradient
+
+    def losses(self, outputs: "Tensor", labels: "Tensor") -> "Tensor":
+        return -outputs.log_softmax(dim=1).gather(1, labels[:, None])[:, 0]
 
     def describe(self) -> str:
         return f"{self.label} ({len(self.classes)} classes)"

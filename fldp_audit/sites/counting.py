@@ -34,5 +34,5 @@ def tallies(
 ) -> Floats:
     """Guarantee: a row adds a vector no longer than its weight."""
     features, labels = records.take(torch.from_numpy(rows).to(weights.device))
-    each = task.tallies(trainer.predict(weights[None], features)[0], labels)
+    each = task.tallies(trainer.predict(weights[None], features, alone=True)[0], labels)
     return np.asarray(row_weights @ each.double().cpu().numpy())

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fldp_audit.common.arrays import Indices
 from fldp_audit.engine import Cohort, Records, Trainer
+from fldp_audit.engine.observation import Step, StepObserver
 from fldp_audit.engine.randomness import SecureRandom
 from fldp_audit.engine.trainer import select
 from fldp_audit.federation.server import Server
@@ -29,11 +30,21 @@ class LocalTraining:
         return self.plan.mechanism.cohort(holdings, self.plan.clients, clients)
 
     def updates(
-        self, start: Tensor, cohort: Cohort, clients: Indices
+        self, start: Tensor, cohort: Cohort, clients: Indices, observer: StepObserver | None = None
     ) -> Iterator[tuple[Indices, Tensor]]:
-        """From `start`, one vector or one for each model. Yields model numbers and their updates."""
+        """From `start`, one vector or one for each model. Yields model numbers and their updates.
+
+        The steps that `observer` sees have clients in place of model numbers.
+        """
+
+        def observe(step: Step) -> None:
+            assert observer
+            observer(Step(clients[step.models], *step[1:]))
+
         noise_stds = self.plan.update_noise_stds[clients]
-        return self.plan.mechanism.updates(self.trainer, self.records, cohort, start, noise_stds)
+        return self.plan.mechanism.updates(
+            self.trainer, self.records, cohort, start, noise_stds, observer and observe
+        )
 
 
 class StackedClients:
@@ -53,7 +64,13 @@ class StackedClients:
             return slice(None)
         return np.flatnonzero(np.isin(self._client_of, present))
 
-    def weighted_sum(self, weights: Tensor, index: int, listener: Listener | None = None) -> Tensor:
+    def weighted_sum(
+        self,
+        weights: Tensor,
+        index: int,
+        listener: Listener | None = None,
+        observer: StepObserver | None = None,
+    ) -> Tensor:
         """Of the round's updates from `weights`. Both have a row for each federation.
 
         Guarantee: with the noise that the trust model adds elsewhere, what an untrusted observer sees
@@ -65,7 +82,7 @@ class StackedClients:
             return total
         start = weights[0] if len(weights) == 1 else select(weights, federations)
         cohort = self._cohort if isinstance(chosen, slice) else self._cohort[chosen]
-        for models, updates in self._training.updates(start, cohort, clients):
+        for models, updates in self._training.updates(start, cohort, clients, observer):
             if listener:
                 listener(index, federations[models], clients[models], updates)
             scale, place = (

@@ -9,6 +9,7 @@ from fldp_audit.common.arrays import Floats, Indices
 from fldp_audit.common.errors import Failure
 from fldp_audit.data.holdings import Holdings
 from fldp_audit.federation.messages import (
+    DECOYS,
     EvaluationRequest,
     HistogramRequest,
     Release,
@@ -21,6 +22,7 @@ from fldp_audit.schema import Codes
 from fldp_audit.sites import counting
 from fldp_audit.sites.local_training import Listener, LocalTraining, StackedClients
 from fldp_audit.store.journal import Journal
+from fldp_audit.witness.witness import Witness
 
 
 class RequestRefused(Failure):
@@ -46,6 +48,7 @@ class Site:
         self._holdings, self._architecture = holdings, architecture
         self._stacked: tuple[Codes, StackedClients] | None = None
         self.listener: Listener | None = None
+        self.witness: Witness | None = None
 
     def answer(self, request: Request) -> Release:
         """Guarantee: the values are a post-processing of the events, given the trust model's other
@@ -65,37 +68,49 @@ class Site:
         return Release(values, events)
 
     def _values(self, request: Request) -> np.ndarray:
-        match request:
-            case HistogramRequest():
-                rows, weights = self._own(self._holdings.split.members)
-                exact = counting.histograms(self._holdings.dataset, rows, weights, request.binnings)
-                return self._with_noise(request, exact, len(request.binnings))
-            case TrainingRequest():
-                start = torch.from_numpy(request.weights).to(self._holdings.device)[None]
-                total = self._stack(request.codes).weighted_sum(
-                    start, request.number, self.listener
-                )
-                return total[0].cpu().numpy()
-            case EvaluationRequest():
-                exact = counting.tallies(
-                    self._architecture.schema.task,
-                    self._architecture.trainer(request.codes),
-                    torch.from_numpy(request.weights).to(self._holdings.device),
-                    self._holdings.records(request.codes),
-                    *self._own(self._holdings.held_out),
-                )
-                return self._with_noise(request, exact, histograms=1)
+        if self.witness:
+            self.witness.asked(request)
+        return (
+            self._update(request) if isinstance(request, TrainingRequest) else self._counts(request)
+        )
+
+    def _update(self, request: TrainingRequest) -> np.ndarray:
+        start = torch.from_numpy(request.weights).to(self._holdings.device)[None]
+        observer = self.witness.see if self.witness else None
+        total = self._stack(request.codes).weighted_sum(
+            start, request.number, self.listener, observer
+        )
+        release = total[0].cpu().numpy()
+        if self.witness:
+            self.witness.trained(request, release)
+        return release
+
+    def _counts(self, request: HistogramRequest | EvaluationRequest) -> Floats:
+        """Only the sum of the clients' counts leaves, so their noise is drawn as one."""
+        if isinstance(request, HistogramRequest):
+            rows, weights = self._own(self._holdings.split.members)
+            exact = counting.histograms(self._holdings.dataset, rows, weights, request.binnings)
+        else:
+            rows, weights = self._own(self._holdings.held_out)
+            exact = counting.tallies(
+                self._architecture.schema.task,
+                self._architecture.trainer(request.codes),
+                torch.from_numpy(request.weights).to(self._holdings.device),
+                self._holdings.records(request.codes),
+                rows,
+                weights,
+            )
+        counts = self._plan.counts_for(request.purpose)
+        assert counts
+        noise = self._plan.counts_noise(counts)._replace(server=0.0).in_sum(len(self._clients))
+        release = counts.add_noise(np.pad(exact, (0, DECOYS)), noise, request.histograms)
+        if self.witness:
+            self.witness.counted(request, rows, weights, exact, release)
+        return release
 
     def _own(self, rows_by_client: list[Indices]) -> tuple[Indices, Floats]:
         rows = np.concatenate([rows_by_client[client] for client in self._clients])
         return rows, self._holdings.row_weights(rows, self._plan.sites_per_person)
-
-    def _with_noise(self, request: Request, exact: Floats, histograms: int) -> Floats:
-        """Only the sum of the clients' counts leaves, so their noise is drawn as one."""
-        counts = self._plan.counts_for(request.purpose)
-        assert counts
-        noise = self._plan.counts_noise(counts)._replace(server=0.0)
-        return counts.add_noise(exact, noise.in_sum(len(self._clients)), histograms)
 
     def _stack(self, codes: Codes) -> StackedClients:
         if self._stacked is None or self._stacked[0] != codes:

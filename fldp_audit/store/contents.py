@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 from fldp_audit.findings import Audit, RealRowResults
+from fldp_audit.findings.testimony import Testimony, digest
 from fldp_audit.privacy.ledger import Ledger
 from fldp_audit.privacy.plan import Plan
 from fldp_audit.schema import Codes, Schema
@@ -93,9 +94,32 @@ MANIFEST = File("run.json", Manifest)
 LEDGER = File("ledger.json", Ledger)
 OUTCOME = File("training.json", Outcome, _UNFINISHED)
 AUDIT = File("audit.json", Audit, "The run has not been audited. Run: fldp-audit audit {}")
+# A copy of the first audit that found one, so that removing the latest does not lift it.
+VIOLATION = File("violation.json", Audit)
+WITNESS = File("witness.json", Testimony)
 ORIGIN = File("study.json", Origin, _OWNER_ONLY, from_real_rows=True)
 MEASUREMENTS = File("measurements.json", Measurements, _OWNER_ONLY, from_real_rows=True)
 ATTACKS = File("attacks.json", RealRowResults, from_real_rows=True)
-FILES: tuple[File[Any], ...] = MANIFEST, LEDGER, OUTCOME, AUDIT, ORIGIN, MEASUREMENTS, ATTACKS
+FILES: tuple[File[Any], ...] = (
+    MANIFEST,
+    LEDGER,
+    OUTCOME,
+    WITNESS,
+    AUDIT,
+    VIOLATION,
+    ORIGIN,
+    MEASUREMENTS,
+    ATTACKS,
+)
 
 MODEL_FILE = "model.safetensors"
+
+
+def digests_of(manifest: dict[str, Any], ledger: Any, outcome: Any) -> dict[str, str]:
+    """Of the JSON as it was stored. The disclosure is left out, since it may be edited."""
+    fixed = [manifest["description"]["run_id"], manifest["schema"], manifest["plan"]]
+    return {
+        MANIFEST.name: digest(fixed),
+        LEDGER.name: digest(ledger),
+        OUTCOME.name: digest(outcome),
+    }

@@ -37,9 +37,10 @@ class RunFolder:
 
     def whole_audit(self) -> Audit | None:
         """The latest audit with its confidential part, unless it was cut short before that."""
-        if not (self.shared.has(AUDIT) and self.measured.has(ATTACKS)):
+        audit = self.shared.standing_audit()
+        if not (audit and self.shared.has(AUDIT) and self.measured.has(ATTACKS)):
             return None
-        return self.shared.read(AUDIT).including(self.measured.read(ATTACKS))
+        return audit.including(self.measured.read(ATTACKS))
 
     @staticmethod
     def refuse_occupied(path: Path) -> None:

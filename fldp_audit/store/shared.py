@@ -1,24 +1,32 @@
 """The part of a run folder that may be published. Nothing here can reach a row or `private/`."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fldp_audit.common import serial
 from fldp_audit.common.errors import Refusal
 from fldp_audit.findings import Audit
+from fldp_audit.findings.testimony import Testimony, digest
+from fldp_audit.findings.verdict import standing
 from fldp_audit.privacy.ledger import Ledger
 from fldp_audit.store import migration
 from fldp_audit.store.contents import (
+    AUDIT,
     FORMAT,
     LEDGER,
     MANIFEST,
     MODEL_FILE,
     OUTCOME,
+    VIOLATION,
+    WITNESS,
     Content,
     File,
     Manifest,
     Outcome,
+    digests_of,
 )
 from fldp_audit.store.files import Files, damaged, read_json
 
@@ -54,17 +62,64 @@ class SharedFolder(Files):
     def is_finished(self) -> bool:
         return self.has(OUTCOME)
 
-    def final_ledger(self) -> Ledger:
-        """Of a finished run, which must have paid for all of its plan."""
+    def _digests(self, outcome: object) -> dict[str, str]:
+        try:
+            model = (self.path / MODEL_FILE).read_bytes()
+        except OSError as problem:
+            raise damaged(self.path / MODEL_FILE, problem) from problem
+        manifest, ledger = (read_json(self.path / file.name) for file in (MANIFEST, LEDGER))
+        return digests_of(manifest, ledger, outcome) | {MODEL_FILE: digest(model)}
+
+    def testimony(self) -> Testimony | None:
+        """Of a finished run, all of whose files must be those that were witnessed. 0.1.0 had no witness."""
         self.read(OUTCOME)
-        if (ledger := self.read(LEDGER)) != Ledger.forecast(self.manifest.plan):
+        is_old = self.manifest.description.first_format == 1
+        if is_old and not (self.manifest.plan.witness_delta or self.has(WITNESS)):
+            return None
+        testimony, _ = self.read(WITNESS), self.read(LEDGER)
+        for name, found in self._digests(read_json(self.path / OUTCOME.name)).items():
+            if testimony.digests.get(name) != found:
+                raise self._foreign(name)
+        return testimony
+
+    def _foreign(self, name: str) -> Refusal:
+        return Refusal(
+            f"{self.path / name} and {WITNESS.name} do not belong together: one was changed, or is"
+            " from another run. Restore it from a backup."
+        )
+
+    def final_ledger(self) -> Ledger:
+        """Of a finished run, which must have paid for all of its plan unless the witness says it did not."""
+        testimony, ledger = self.testimony(), self.read(LEDGER)
+        is_accused = testimony and not all(check.passed for check in testimony.checks())
+        if not is_accused and ledger != Ledger.forecast(self.manifest.plan):
             raise damaged(self.path / LEDGER.name, "it does not record what the plan ran")
         return ledger
 
-    def publish(self, ledger: Ledger, model: Mapping[str, "Tensor"], outcome: Outcome) -> None:
+    def standing_audit(self) -> Audit | None:
+        """The latest audit, with every violation that the witness or any audit ever found."""
+        testimony = self.testimony()
+        numbers = (re.fullmatch(r"audit-(\d+)\.json", path.name) for path in self.path.iterdir())
+        earlier = [AUDIT.numbered(n) for n in sorted(int(found[1]) for found in numbers if found)]
+        audits = []
+        for file in filter(self.has, (VIOLATION, *earlier, AUDIT)):
+            audits.append(self.read(file))
+            if audits[-1].seal != (testimony and testimony.seal):
+                raise self._foreign(file.name)
+        return standing(audits, testimony)
+
+    def publish(
+        self,
+        ledger: Ledger,
+        model: Mapping[str, "Tensor"],
+        outcome: Outcome,
+        testify: Callable[[dict[str, str]], Testimony],
+    ) -> None:
         """The ledger comes first, and the outcome, which marks the run as finished, last."""
         self.write(LEDGER, ledger)
         self.write_tensors(MODEL_FILE, model)
+        if self.manifest.plan.witness_delta:
+            self.write(WITNESS, testify(self._digests(serial.plain(outcome))))
         self.write(OUTCOME, outcome)
 
     def write(self, file: File[Content], content: Content) -> None:

@@ -315,9 +315,12 @@ def verify(
         else:
             examination.test_claim_alone()
     progress("Calling the function", seconds, seconds, "")
-    return conclude(
-        examination.findings, examination.checks, has_claim=True, false_alarm_rate=false_alarm_rate
+    found = Audit(
+        findings=list(examination.findings),
+        checks=examination.checks,
+        false_alarm_rate=false_alarm_rate,
     )
+    return conclude(found, has_claim=True)
 
 
 def assert_private(

@@ -21,11 +21,13 @@ class Rates:
     fpr: Floats
     tpr: Floats
 
+    def odds(self, delta: float) -> Floats:
+        """The exp(ε) that each test shows."""
+        return np.maximum((self.tpr - delta) / self.fpr, (1 - self.fpr - delta) / (1 - self.tpr))
+
     def epsilon(self, delta: float) -> float:
         """No (ε, δ)-DP mechanism with a smaller ε allows these rates."""
-        forward = (self.tpr - delta) / self.fpr
-        backward = (1 - self.fpr - delta) / (1 - self.tpr)
-        return math.log(max(forward.max(), backward.max(), 1.0))
+        return math.log(max(self.odds(delta).max(), 1.0))
 
 
 def _ranks(trials: int) -> tuple[NDArray[np.int64], Floats]:

@@ -154,7 +154,11 @@ def mahloujifar_bound(
     """
     error = error_of(confidence, delta)
     limits.check_delta(delta)
-    tests = _guesses_in_one_run(present, absent, seed)
+    return gaussian_epsilon(_guesses_in_one_run(present, absent, seed), delta, error)
+
+
+def gaussian_epsilon(tests: list[Guesses], delta: float, error: float) -> float:
+    """Guarantee: for a Gaussian curve, it exceeds the true ε with chance at most `error`."""
 
     def refutes(guesses: Guesses, mu: float) -> bool:
         available = guesses.each / guesses.canaries

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from fldp_audit.engine import Cohort, Records, Trainer
+    from fldp_audit.engine.observation import StepObserver
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,7 @@ class Mechanism(ABC):
         cohort: "Cohort",
         start: "Tensor",
         noise_stds: Floats,
+        observer: "StepObserver | None" = None,
     ) -> Iterator[tuple[Indices, "Tensor"]]:
         """The models' numbers and updates, in groups. `noise_stds` has each one's `update_noise_std`.
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from fldp_audit.engine import Cohort, Records, Trainer
+    from fldp_audit.engine.observation import StepObserver
 
 _BATCH_SIZE = 32
 _ROUNDS = 50
@@ -94,14 +95,19 @@ class ClippedUpdates(Mechanism):
         cohort: "Cohort",
         start: "Tensor",
         noise_stds: Floats,
+        observer: "StepObserver | None" = None,
     ) -> Iterator[tuple[Indices, "Tensor"]]:
         from fldp_audit.engine import Recipe
-        from fldp_audit.engine.vectors import add_noise, clipped
+        from fldp_audit.engine.observation import Step
+        from fldp_audit.engine.vectors import clipped, noise_like
 
         recipe = Recipe(self.learning_rate, self.momentum, clip_norm=None)
         for models, updates in trainer.updates(start, records, cohort, recipe):
             if self.clip_norm:
-                updates = add_noise(clipped(updates, self.clip_norm), noise_stds[models])
+                noise = noise_like(updates, noise_stds[models])
+                updates = clipped(updates, self.clip_norm).add_(noise)
+                if observer:
+                    observer(Step(models, 0, noise, updates))
             yield models, updates
 
     def describe(self, unit: str) -> str:

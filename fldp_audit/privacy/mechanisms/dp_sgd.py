@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from fldp_audit.engine import Cohort, Records, Trainer
+    from fldp_audit.engine.observation import StepObserver
 
 _BATCHES_AN_EPOCH = 36
 _EPOCHS = 30
@@ -117,12 +118,13 @@ class DpSgd(Mechanism):
         cohort: "Cohort",
         start: "Tensor",
         noise_stds: Floats,
+        observer: "StepObserver | None" = None,
     ) -> Iterator[tuple[Indices, "Tensor"]]:
         """The engine adds the noise in each step, and it adds up to `noise_stds`."""
         from fldp_audit.engine import Recipe
 
         recipe = Recipe(self.learning_rate, self.momentum, self.clip_norm)
-        return trainer.updates(start, records, cohort, recipe)
+        return trainer.updates(start, records, cohort, recipe, observer)
 
     def describe(self, unit: str) -> str:
         return (

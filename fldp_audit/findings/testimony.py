@@ -1,0 +1,65 @@
+"""What the witness says of the run that took place, and which files that is about."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from fldp_audit.findings.base import Check
+
+# What may be said of each aspect of training if the witness found no problem.
+ASPECTS = {
+    "noise": "The real run's noise was fresh, Gaussian and of the planned size.",
+    "clipping": "In the real steps that were checked, each unit was clipped on its own.",
+    "sampling": "The real run drew its units as often as planned.",
+    "counts": "Any counts for preprocessing and evaluation had their noise.",
+    "rounds": "The real run took the planned steps and rounds, and released their result.",
+    "ledger": "The ledger pays for all of that.",
+}
+
+
+def digest(content: Any) -> str:
+    """Of bytes, or of JSON values however they are laid out."""
+    if not isinstance(content, bytes):
+        values = json.loads(json.dumps(content), parse_int=float)
+        content = json.dumps(values, sort_keys=True).encode()
+    return hashlib.sha256(content).hexdigest()
+
+
+@dataclass(frozen=True)
+class Examination:
+    problems: dict[str, str]  # by aspect
+    rounds: int  # fewer than were released, if a crash cut the examination short
+    noise_values: int  # in the test of the noise's size over the whole run
+    starts: int  # 1, and one more for each resume
+    limits: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Testimony:
+    examination: Examination | None  # None where the run claims no privacy
+    detectable_noise_shortfall: float | None
+    code: str  # the release, and a hash of its source
+    digests: dict[str, str]  # by the name of the file
+
+    @property
+    def seal(self) -> str:
+        """What an audit cites, to show which run it is about."""
+        return digest([self.code, self.digests, self.examination and self.examination.problems])
+
+    def checks(self) -> list[Check]:
+        if not (seen := self.examination):
+            return []
+        return [
+            Check(
+                f"{aspect} in the real run",
+                passed=aspect not in seen.problems,
+                summary=seen.problems.get(aspect, summary),
+                detectable_noise_shortfall=self.detectable_noise_shortfall
+                if aspect == "noise"
+                else None,
+                of_real_run=True,
+            )
+            for aspect, summary in ASPECTS.items()
+            if aspect in seen.problems or seen.rounds or aspect == "ledger"
+        ]

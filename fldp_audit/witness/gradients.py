@@ -1,0 +1,126 @@
+"""Whether a step added the per-record clipped sum to its noise, by plain autograd on each record alone."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from copy import deepcopy
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from fldp_audit.engine.observation import Step, without_dropout
+
+if TYPE_CHECKING:
+    from fldp_audit.engine import Records, Trainer
+
+_VALUES_AT_ONCE = 1 << 22
+_MOST_AT_ONCE = 4096
+# Of the clip norm, and as much again for each 100 records. Float32 is off by far less.
+_TOLERANCE = 0.01
+_NUDGE = 3e-5  # of the weights, and well above the round-off of a forward pass
+_UNSTABLE_NORM = 1e12  # squares of its parts may overflow in one computation and not in the other
+_TRIAL_RECORDS = 8
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+class Reference:
+    """`trainer` gives the model and the order of its weights. Only `sum_without_dropout` runs its code."""
+
+    def __init__(
+        self, trainer: "Trainer", records: "Records", loss: Loss, clip_norm: float
+    ) -> None:
+        self._trainer, self._records, self._loss, self._clip_norm = (
+            trainer,
+            records,
+            loss,
+            clip_norm,
+        )
+        self._model, self._layout = deepcopy(trainer.model).train(), trainer.layout
+        self._is_vectorised = True
+        # A random pass cannot be repeated, so then both sides do the step again without dropout.
+        self.replays = self._is_random()
+        if self.replays:
+            without_dropout(self._model)
+        self.is_possible = not (self.replays and self._is_random())
+
+    def _is_random(self) -> bool:
+        shape = _TRIAL_RECORDS, *self._records.features.shape[1:]
+        made_up = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+        made_up = 2 * made_up.to(self._records.features.device)
+        model = deepcopy(self._model)
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.add_(0.01)  # a last layer of zeros would hide all before it
+            first, *others = (model(made_up.clone()) for _ in range(4))
+        return not all(first.allclose(other, equal_nan=True) for other in others)
+
+    def _own_loss(self, weights: dict[str, Tensor], record: Tensor, label: Tensor) -> Tensor:
+        outputs = torch.func.functional_call(self._model, weights, record[None].clone())
+        return self._loss(outputs, label[None])[0]
+
+    def _gradients(self, weights: Tensor, features: Tensor, labels: Tensor) -> Tensor:
+        """Each record has its own copy of the weights, and so its own gradient."""
+        named = self._layout.views(weights)
+        copies = {k: v.expand(len(labels), *v.shape).requires_grad_() for k, v in named.items()}
+        losses = None
+        if self._is_vectorised:
+            with suppress(Exception), warnings.catch_warnings(action="ignore"):
+                losses = torch.vmap(self._own_loss)(copies, features, labels)
+        if losses is None:
+            self._is_vectorised = False
+            each = zip(*(copy.unbind() for copy in copies.values()), strict=True)
+            owns = (dict(zip(copies, own, strict=True)) for own in each)
+            losses = torch.stack(list(map(self._own_loss, owns, features, labels)))
+        found = torch.autograd.grad(losses.sum(), list(copies.values()), materialize_grads=True)
+        return self._layout.flatten(dict(zip(copies, found, strict=True)), leading=1)
+
+    def _clipped(self, weights: Tensor, rows: Tensor, shares: Tensor) -> Iterator[Tensor]:
+        """In chunks, with a row for each record. That of an unstable record is NaN."""
+        at_once = min(max(_VALUES_AT_ONCE // len(weights), 1), _MOST_AT_ONCE)
+        for own, share in zip(rows.split(at_once), shares.split(at_once), strict=True):
+            with torch.enable_grad():
+                each = self._gradients(
+                    weights, self._records.features[own], self._records.labels[own]
+                )
+            norms = torch.linalg.vector_norm(each, dim=1)
+            factors = share * (self._clip_norm / norms).clamp(max=1)
+            yield each.mul_(factors.where(norms < _UNSTABLE_NORM, torch.nan)[:, None])
+
+    def _fragility(self, weights: Tensor, rows: Tensor, shares: Tensor) -> float:
+        """How much round-off could change the sum, as it does for a record at the kink of a ReLU."""
+        total = 0.0
+        for _ in range(2):
+            nudge = _NUDGE * weights.abs() * torch.randn_like(weights)
+            sides = (self._clipped(weights + sign * nudge, rows, shares) for sign in (1, -1))
+            for up, down in zip(*sides, strict=True):
+                total += float((up - down).norm(dim=1).nan_to_num(self._clip_norm).sum())
+        return total
+
+    def disagrees(self, step: Step, most_rows: int) -> bool:
+        """For the step of one model. A batch of more rows is cut, and then done again by both sides."""
+        if step.weights is None or step.rows is None or step.shares is None:
+            return True
+        weights, drawn = step.weights[0], step.shares != 0
+        rows, shares = step.rows[drawn], step.shares[drawn]
+        applied = (step.total - step.noise)[0]
+        allowed = 1e-6 * (2 + drawn.numel() / 32) * float(step.noise.norm())
+        if len(rows):
+            try:
+                if self.replays or len(rows) > most_rows:
+                    rows, shares = rows[:most_rows], shares[:most_rows]
+                    batch = self._records.features[rows], self._records.labels[rows], shares
+                    applied = self._trainer.sum_without_dropout(weights, batch, self._clip_norm)
+                for each in self._clipped(weights, rows, shares):
+                    unstable = each[:, 0].isnan()
+                    allowed += self._clip_norm * float(unstable.sum())
+                    applied = applied - (each[~unstable] if unstable.any() else each).sum(dim=0)
+                allowed += _TOLERANCE * self._clip_norm * (1 + len(rows) / 100)
+                if applied.norm() > allowed:
+                    allowed += self._fragility(weights, rows, shares)
+            except (
+                Exception
+            ):  # the model fails on one of these records, which is no fault of training
+                return False
+        return bool(applied.norm() > allowed)

@@ -1,0 +1,263 @@
+"""Every step of every round, noted on some coordinates and examined a stretch of rounds at a time."""
+
+import math
+import secrets
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from fldp_audit.common.arrays import Indices
+from fldp_audit.data.holdings import Holdings
+from fldp_audit.engine.layout import Layout
+from fldp_audit.engine.observation import Step
+from fldp_audit.witness.draws import Draws
+from fldp_audit.witness.noise import FINGERPRINT_VALUES, SampledNoise, Test, Values, WholeNoise
+from fldp_audit.witness.tails import count_is_off
+from fldp_audit.witness.terms import Terms
+
+# Each is an aspect of training, and a test of it.
+Tests = Iterator[tuple[str, Test]]
+
+_CERTAIN = np.array(np.inf)
+_ROUND_OFF = 2.0**-21  # eight times that of one float32 operation
+_VALUES_IN_ALL, _WIDTHS = 8e6, (64, 2048)
+_VALUES_A_STRETCH, _FEWEST_STRETCHES = 1 << 20, 8
+_DRAWS_IN_DETAIL = 1e6
+_WHOLE_DRAWS = 8
+_FINEST_NOISE = 1e-3  # the round-off of the weights, in deviations of the server's noise
+
+
+class _Note(NamedTuple):
+    round: int
+    number: int
+    clients: Indices
+    noise: Values
+    total: Values
+    rows: Indices | None
+    shares: Values | None
+
+
+class _Link(NamedTuple):
+    round: int
+    before: Values
+    release: Values
+    after: Values
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return tensor.numpy(force=True)
+
+
+class Rounds:
+    def __init__(self, terms: Terms, holdings: Holdings, layout: Layout) -> None:
+        self._terms, self._size, plan = terms, layout.size, terms.plan
+        taking_part = len(plan.invited(0)) / len(plan.clients) * plan.client_sample_rate
+        steps = taking_part * terms.steps.sum() + 1
+        draws = taking_part * (terms.steps * terms.units * terms.rates).sum()
+        self._width = min(int(np.clip(_VALUES_IN_ALL / steps / plan.rounds, *_WIDTHS)), layout.size)
+        fitting = _VALUES_A_STRETCH / (steps * self._width + draws)
+        self.stretch = max(min(int(fitting), plan.rounds // _FEWEST_STRETCHES), 2)
+        self._detail_every = math.ceil(draws * plan.rounds / _DRAWS_IN_DETAIL)
+        self._whole_every = max(plan.rounds // _WHOLE_DRAWS, 1)
+
+        self._order = np.random.default_rng(secrets.randbits(64)).permutation(layout.size)
+        self._stretches = 0
+        self._turn_coordinates()
+        self._notes: list[_Note] = []
+        self._links: list[_Link] = []
+        self._open: tuple[int, Values, Values] | None = None
+        self._whole_draw: Values | None = None
+        self._round, self._wants_whole, self._is_too_long = 0, False, False
+        self.noise = SampledNoise(len(plan.clients), plan.rounds, layout.spans, layout.size)
+        self._whole = WholeNoise(layout.spans, layout.size)
+        self._draws = Draws(terms, holdings) if plan.mechanism.clips_each_record else None
+        self.turns, self.examined = np.zeros(len(plan.clients), np.int64), 0
+
+    def _turn_coordinates(self) -> None:
+        """A few stay, so that repeated noise shows. The rest come round in turn."""
+        fixed, others = np.split(self._order, [min(FINGERPRINT_VALUES, self._size)])
+        count = self._width - len(fixed)
+        turn = (
+            others.take(np.arange(count) + self._stretches * count, mode="wrap")
+            if count
+            else others
+        )
+        self._coordinates = np.concatenate((fixed, np.sort(turn)))
+        if self._width == self._size:
+            self._coordinates = np.arange(self._size)
+
+    def _part(self, values: np.ndarray) -> Values:
+        return (
+            values.copy() if self._width == self._size else values.take(self._coordinates, axis=-1)
+        )
+
+    @property
+    def is_due(self) -> bool:
+        return len(self._links) >= self.stretch
+
+    def begin(self, index: int) -> None:
+        self._round, self._wants_whole = index, index % self._whole_every == 0
+
+    def see(self, step: Step) -> None:
+        """Several threads may call it at once."""
+        noise, total = _array(step.noise), _array(step.total)
+        rows, shares = (None if each is None else _array(each) for each in (step.rows, step.shares))
+        if rows is None:  # a whole update was clipped
+            allowed = 1.001 * self._terms.clip_norm + _ROUND_OFF * np.linalg.norm(noise, axis=1)
+            if not (np.linalg.norm(total - noise, axis=1) <= allowed).all():
+                self._is_too_long = True
+        parts = self._part(noise), self._part(total)
+        self._notes.append(_Note(self._round, step.number, step.models, *parts, rows, shares))
+        if self._wants_whole and (std := self._terms.noise_multipliers[step.models[0]]):
+            self._wants_whole, self._whole_draw = (
+                False,
+                noise[0] / np.float32(std * self._terms.clip_norm),
+            )
+
+    def released(self, before: Values, release: Values) -> None:
+        self._open = self._round, before, release
+        if self._whole_draw is not None:
+            self._whole.add(self._whole_draw)
+        self._whole_draw = None
+
+    def close(self, after: Values) -> Tests:
+        """`after` is the model that the server showed next."""
+        if self._open is None:
+            return
+        (index, before, release), self._open = self._open, None
+        self._links.append(_Link(index, *map(self._part, (before, release, after))))
+        if index % self._whole_every == 0 or index == self._terms.plan.rounds - 1:
+            whole = [_Link(index, before, release, after)]
+            noise, _, is_wrong = self._server_noise(whole)
+            for draw in noise:
+                self._whole.add(draw)
+            if is_wrong:
+                yield "rounds", ("The model does not follow from the releases.", _CERTAIN)
+
+    def _server_noise(self, links: list[_Link]) -> tuple[Values, Indices, bool]:
+        """In deviations, for the rounds in which round-off does not blur it; or else whether any is there."""
+        plan, std = self._terms.plan, self._terms.server_noise_std
+        rounds, before, release, after = map(np.array, zip(*links, strict=True))
+        weights = [plan.total_weight(index) for index in (rounds if plan.schedule else rounds[:1])]
+        gains = plan.server_learning_rate / np.array(weights)[:, None]
+        rest, blur = (
+            (after - before.astype(float)) / gains - release,
+            _ROUND_OFF * np.abs(before) / gains,
+        )
+        if not std:
+            is_wrong = (np.abs(rest) > blur + _ROUND_OFF * np.abs(release) + 1e-37 / gains).any()
+            return release[:0], rounds[:0], bool(is_wrong)
+        clear = blur.max(axis=1) < 8 * _FINEST_NOISE * std
+        return (rest[clear] / std).astype(np.float32), rounds[clear], False
+
+    def _who_trained(
+        self, rounds: Indices, places: Indices, clients: Indices, steps: Indices
+    ) -> Tests:
+        """`places` has the place in `rounds` of each step."""
+        terms, plan, everyone = self._terms, self._terms.plan, len(self.turns)
+        taken = np.bincount(places * everyone + clients, minlength=len(rounds) * everyone)
+        taken = taken.reshape(-1, everyone)
+        took_part = taken > 0
+        self.turns += took_part.sum(axis=0)
+        numbered = np.bincount(places * everyone + clients, steps, taken.size).reshape(taken.shape)
+        if (took_part & ((taken != terms.steps) | (2 * numbered != taken * (taken - 1)))).any():
+            yield "rounds", ("A client does not take the planned number of steps.", _CERTAIN)
+        invited = np.full(taken.shape, not plan.schedule)
+        if plan.schedule:
+            np.put_along_axis(invited, np.array([plan.schedule[each] for each in rounds]), True, 1)
+        if (took_part & ~invited).any():
+            yield "rounds", ("A client trains in a round that it does not pay for.", _CERTAIN)
+        missing = (invited & ~took_part).sum(axis=1).max()
+        if plan.trust.type == "distributed" and missing > plan.trust.dropouts:
+            yield "rounds", ("A sum is released with too few clients' noise.", _CERTAIN)
+
+    def _releases_follow(
+        self, places: Indices, clients: Indices, steps: Indices, total: Values
+    ) -> Tests:
+        """Each release must be the planned sum of the steps that were seen, up to round-off."""
+        terms, (_, before, release, _) = self._terms, map(np.array, zip(*self._links, strict=True))
+        total *= terms.coefficients(clients, steps).astype(np.float32)[:, None]
+        sums, sizes = np.zeros((2, *release.shape), np.float32)
+        if len(starts := np.flatnonzero(np.diff(places, prepend=-1))):
+            sums[places[starts]] = np.add.reduceat(total, starts)
+            sizes[places[starts]] = np.add.reduceat(np.abs(total, out=total), starts)
+        most_steps = int(terms.steps.max())
+        allowed = (most_steps + 1) * int(terms.units.sum()) * _ROUND_OFF * np.abs(before)
+        allowed += (most_steps + len(terms.units) + 8) * _ROUND_OFF * sizes + 1e-30
+        if (np.abs(release - sums) > allowed).any():
+            yield "rounds", ("A release is not the sum of its noisy steps.", _CERTAIN)
+
+    def _batches(self, clients: Indices, moved: Values) -> Tests:
+        assert self._draws
+        drawn = [
+            (e.rows, e.shares) for e in self._notes if e.rows is not None and e.shares is not None
+        ]
+        shares = np.concatenate([own.reshape(-1) for _, own in drawn])
+        widths = np.repeat([own.shape[1] for _, own in drawn], [len(own) for _, own in drawn])
+        sizes = np.zeros(len(widths))
+        if len(shares):
+            starts = (np.cumsum(widths) - widths)[widths > 0]
+            sizes[widths > 0] = np.add.reduceat(shares, starts, dtype=float)
+        if (moved > self._terms.clip_norm * 1.001 * sizes).any():
+            yield "clipping", ("A step moves further than its records' clip norms allow.", _CERTAIN)
+        yield from (("sampling", each) for each in self._draws.add_sizes(sizes.round(), clients))
+        if self._stretches % self._detail_every == 0 and len(shares):
+            real = np.flatnonzero(shares)
+            rows = np.concatenate([own.reshape(-1) for own, _ in drawn])[real]
+            batches = np.repeat(np.arange(len(widths)), widths)[real]
+            tests = self._draws.add_rows(batches, rows, shares[real], clients)
+            yield from (("sampling", each) for each in tests)
+
+    def _steps(self, rounds: Indices) -> Tests:
+        terms, notes = self._terms, self._notes
+        sizes = [len(each.clients) for each in notes]
+        of_round, steps = (
+            np.repeat([e[at] for e in notes], sizes).astype(np.int64) for at in (0, 1)
+        )
+        nothing = np.zeros((0, self._width), np.float32)
+        clients = np.concatenate([rounds[:0], *(each.clients for each in notes)])
+        noise = np.concatenate([nothing, *(each.noise for each in notes)])
+        total = np.concatenate([nothing, *(each.total for each in notes)])
+        places = np.searchsorted(rounds, of_round)
+        yield from self._who_trained(rounds, places, clients, steps)
+        if self._draws and notes:
+            added = total - noise
+            moved, loud = (np.sqrt(np.einsum("ij,ij->i", each, each)) for each in (added, noise))
+            yield from self._batches(clients, moved - 1e-3 * loud)
+        yield from self._releases_follow(places, clients, steps, total)
+        if notes and not terms.server_noise_std:
+            noise /= (terms.noise_multipliers * terms.clip_norm).astype(np.float32)[clients, None]
+            tests = self.noise.add(noise, self._coordinates, clients, of_round)
+            yield from (("noise", each) for each in tests)
+
+    def examine(self) -> Tests:
+        """The rounds that were closed since the last call."""
+        if not self._links:
+            return
+        yield from self._steps(np.array([link.round for link in self._links]))
+        noise, rounds, is_wrong = self._server_noise(self._links)
+        if len(noise):
+            tests = self.noise.add(noise, self._coordinates, 0 * rounds, rounds)
+            yield from (("noise", each) for each in tests)
+        if is_wrong:
+            yield "rounds", ("The model does not follow from the releases.", _CERTAIN)
+        if self._is_too_long:
+            yield "clipping", ("An update is longer than the clip norm.", _CERTAIN)
+        self.examined += len(self._links)
+        self._notes, self._links, self._stretches = [], [], self._stretches + 1
+        self._turn_coordinates()
+        if self._stretches.bit_count() == 1:
+            yield from self.so_far()
+
+    def so_far(self) -> Tests:
+        """The tests that gain from many rounds."""
+        yield from (("noise", e) for e in (*self.noise.so_far(), *self._whole.so_far()))
+        if self._draws:
+            yield from (("sampling", each) for each in self._draws.so_far())
+        if (rate := self._terms.plan.client_sample_rate) < 1:
+            turns = np.append(self.turns, self.turns.sum())
+            rounds = self.examined * np.append(np.ones_like(self.turns), len(self.turns))
+            wrong = "Clients do not take part at the planned rate."
+            yield "sampling", (wrong, count_is_off(turns, rounds, rate))

@@ -1,0 +1,189 @@
+"""The witness of one run, from the first request to the released model."""
+
+import json
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from fldp_audit.common.arrays import Floats, Indices
+from fldp_audit.data.holdings import Holdings
+from fldp_audit.engine.observation import Step
+from fldp_audit.federation.coordinator import Checkpoints
+from fldp_audit.federation.messages import DECOYS, HistogramRequest, Request, TrainingRequest
+from fldp_audit.federation.preprocessing import refined
+from fldp_audit.findings.testimony import ASPECTS, Examination
+from fldp_audit.privacy.ledger import Ledger
+from fldp_audit.privacy.plan import Plan
+from fldp_audit.schema import Codes
+from fldp_audit.store.contents import Outcome
+from fldp_audit.witness.counts import Counts, CountsRequest
+from fldp_audit.witness.gradients import Reference
+from fldp_audit.witness.noise import Test
+from fldp_audit.witness.rounds import Rounds, Tests
+from fldp_audit.witness.spot_checks import SpotChecks
+from fldp_audit.witness.tails import error_budget
+from fldp_audit.witness.terms import Terms
+
+if TYPE_CHECKING:
+    from fldp_audit.models.architecture import Architecture
+
+
+class Witness:
+    """Guarantee: if training keeps to the plan, the examination is the same whatever the rows and the
+    noise, except with a chance that `plan.witness_delta` pays for. No statistic leaves this object.
+
+    Assumes one site that holds all the clients, and round-off that is no worse than nudging the weights.
+    """
+
+    def __init__(
+        self, plan: Plan, holdings: Holdings, architecture: "Architecture", saved: Checkpoints
+    ) -> None:
+        self._plan, self._holdings, self._architecture = plan, holdings, architecture
+        self._terms, self._saved = Terms(plan), saved
+        self._counts = Counts(self._terms, holdings)
+        self._rounds: Rounds | None = None
+        self._spot_checks: SpotChecks | None = None
+        starts, state = saved.load("witness") or (0, b"[{}, 0, -1]")
+        self._start = starts + 1
+        self._problems, self._examined_before, self._last_round = json.loads(state)
+        self._budget = error_budget(Ledger.forecast(plan), self._start)
+        self._sees_all = not (starts or saved.load("training"))
+        self._codes = architecture.schema.columns if self._sees_all else None
+        self._tallies: Floats | None = None
+        self._shown: np.ndarray | None = None
+        self._limits: list[str] = []
+        self._save()
+        saved.sync()
+
+    def _save(self) -> None:
+        examined = self._examined_before + (self._rounds.examined if self._rounds else 0)
+        state = self._problems, examined, self._last_round
+        self._saved.save("witness", self._start, json.dumps(state).encode())
+
+    def _accuse(self, aspect: str, problem: str) -> None:
+        """The first problem of each aspect is kept, and outlives any crash."""
+        if aspect not in self._problems:
+            self._problems[aspect] = problem
+            self._save()
+            self._saved.sync()
+
+    def _weigh(self, tests: Tests) -> None:
+        with np.errstate(all="ignore"):
+            for aspect, (problem, evidence) in tests:
+                if self._budget.exceeded(problem, evidence):
+                    self._accuse(aspect, problem)
+
+    def _weigh_counts(self, tests: Iterable[Test]) -> None:
+        self._weigh(("counts", each) for each in tests)
+
+    def _shown_next(self, codes: Codes, weights: np.ndarray) -> None:
+        """Whatever the server shows must follow from the releases so far."""
+        if self._codes is not codes:
+            if self._codes is not None and self._codes != codes:
+                self._accuse(
+                    "counts", "The encoding of the columns does not follow from noisy counts."
+                )
+            self._codes = codes
+        if self._shown is not None and not np.array_equal(self._shown, weights):
+            self._accuse("rounds", "The model changed without a release.")
+        self._shown = weights
+        if self._rounds:
+            self._weigh(self._rounds.close(weights))
+
+    def _first_round(self, codes: Codes) -> Rounds:
+        trainer, terms = self._architecture.trainer(codes), self._terms
+        if self._plan.mechanism.clips_each_record:
+            loss, records = self._architecture.schema.task.losses, self._holdings.records(codes)
+            reference = Reference(trainer, records, loss, terms.clip_norm)
+            self._spot_checks = SpotChecks(terms, reference)
+            if not reference.is_possible:
+                self._limits.append(
+                    "The model is random even without dropout, so no step could be recomputed."
+                )
+            elif reference.replays:
+                self._limits.append("Steps were recomputed with dropout off.")
+        return Rounds(terms, self._holdings, trainer.layout)
+
+    def asked(self, request: Request) -> None:
+        """Before the site works out an answer."""
+        if isinstance(request, HistogramRequest):
+            return
+        self._shown_next(request.codes, request.weights)
+        if not isinstance(request, TrainingRequest):
+            return
+        if self._rounds and self._rounds.is_due:
+            self._weigh(self._rounds.examine())
+            self._save()
+        if not self._last_round < request.number < self._plan.rounds:
+            self._accuse("rounds", "A round runs that the ledger does not pay for.")
+            self._weigh(self._rounds.examine() if self._rounds else iter(()))
+        self._rounds = self._rounds or self._first_round(request.codes)
+        self._rounds.begin(min(request.number, self._plan.rounds - 1))
+        if self._spot_checks:
+            self._spot_checks.choose(request.number)
+
+    def see(self, step: Step) -> None:
+        assert self._rounds
+        self._rounds.see(step)
+        if self._spot_checks:
+            self._spot_checks.see(step)
+
+    def trained(self, request: TrainingRequest, release: np.ndarray) -> None:
+        assert self._rounds
+        self._rounds.released(request.weights.copy(), release.copy())
+        self._shown = None
+        if self._spot_checks and self._spot_checks.disagree():
+            self._accuse("clipping", "A step is not its noise plus the per-record clipped sum.")
+            self._spot_checks = None
+        self._last_round = request.number  # after any save, since a crash now repeats the round
+
+    def counted(
+        self, request: CountsRequest, rows: Indices, weights: Floats, exact: Floats, release: Floats
+    ) -> None:
+        self._weigh_counts(self._counts.of_rows(request, rows, weights, exact))
+        padded = np.append(exact, np.zeros(DECOYS))
+        self._weigh_counts(self._counts.of_noise(request, padded, release, by_server=False))
+
+    def pooled(
+        self, request: CountsRequest, total: Floats, noisy: Floats, noise_std: float
+    ) -> None:
+        """The server's sum of the releases, before and after its own noise."""
+        self._weigh_counts(self._counts.of_noise(request, total, noisy, by_server=True))
+        if not isinstance(request, HistogramRequest):
+            self._tallies = noisy[:-DECOYS].copy()
+        elif self._codes is not None:
+            units = int(self._terms.units.sum()) / self._plan.sites_per_person
+            self._codes = refined(self._codes, request.binnings, noisy, noise_std, units)
+
+    def conclude(self, ledger: Ledger, model: torch.nn.Module, outcome: Outcome) -> Examination:
+        """On what is about to be published."""
+        layout = self._architecture.trainer(outcome.codes).layout
+        self._shown_next(outcome.codes, layout.weights_of(model).numpy(force=True))
+        untrained = self._architecture.build(outcome.codes).state_dict()
+        trained = {id(each) for each in model.parameters() if each.requires_grad}
+        for name, value in model.state_dict(keep_vars=True).items():
+            if id(value) not in trained and not value.allclose(
+                untrained[name], 0, 0, equal_nan=True
+            ):
+                self._accuse("rounds", "The released model holds values that no release paid for.")
+        if self._tallies is not None and self._tallies.tolist() != outcome.held_out_tallies:
+            self._accuse("counts", "The published tallies are not the noisy ones.")
+        turns, values = np.zeros(len(self._plan.clients), np.int64), 0
+        if rounds := self._rounds:
+            self._weigh(rounds.examine())
+            self._weigh(rounds.so_far())
+            self._weigh(iter([("noise", rounds.noise.overall())]))
+            turns, values = rounds.turns, rounds.noise.values
+        for problem in self._terms.unpaid(ledger, turns):
+            self._accuse("ledger", problem)
+        self._last_round = self._plan.rounds
+        self._save()
+        self._saved.sync()
+        examined = self._examined_before + (rounds.examined if rounds else 0)
+        released = sum(map(self._plan.is_released, range(self._plan.rounds)))
+        if self._sees_all and examined < released:
+            self._accuse("rounds", "Some rounds ran out of the witness's sight.")
+        problems = {name: self._problems[name] for name in ASPECTS if name in self._problems}
+        return Examination(problems, examined, values, self._start, self._limits)
