@@ -109,7 +109,7 @@ def _whole_run(options: dict[str, Any]) -> tuple[float, float]:
     """Through the Python interface, from a data file to a run folder; or the audit of that run."""
     from fldp_audit import api
     from fldp_audit.auditing.twin import Twin, twin_trainer
-from fldp_audit.privacy.ledger import Ledger
+    from fldp_audit.privacy.ledger import Ledger
 
     rows, canaries = options.pop("rows"), options.pop("canaries", None)
     random = np.random.default_rng(0)

@@ -109,7 +109,9 @@ def audit_folder(
             referee.attack_rows(run, workers, progress),
             before.baselines if before else None,
         )
-        are_cheap = run.training_seconds < _CHEAP_TRAINING_SECONDS and not referee.is_over
+        are_cheap = run.training_seconds < _CHEAP_TRAINING_SECONDS and referee.affords(
+            2 * run.training_seconds
+        )
         if options.baselines or (cheap_baselines and are_cheap):
             plain = simulation.plan_without_privacy(run.plan)
             baselines = train_baselines(run, plain, architecture, progress)

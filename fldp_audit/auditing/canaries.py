@@ -25,6 +25,7 @@ _TWIN_STEPS_A_SECOND = 7e7
 _MOST_CLIENTS = 4
 _LARGEST_BLOCK = 1 << 15  # runs a side in one task
 _SMALLEST_BLOCK, _SHARED_BLOCK = 1 << 6, 1 << 12
+_NEGLIGIBLE_SECONDS = 0.1
 _MAIN_FRACTION = 0.7
 _NOISE_CHECK_FRACTION = 0.1  # of the false-alarm rate
 
@@ -108,7 +109,9 @@ class Canaries(Game[PublicRun]):
             own = allowance.part(match.fraction)
             claim = run.ledger.guarantee(run.ledger.accounts[match.client], match.observer)
             twin = Twin.of(run.plan, run.ledger, match.client, match.observer)
-            if place and (own.is_over or _overhead(twin) > own.seconds):
+            if place and (
+                own.is_long_over or _overhead(twin) > max(own.seconds, _NEGLIGIBLE_SECONDS)
+            ):
                 result.skipped = [
                     "The audit's work did not cover every observer and site with canaries."
                 ]

@@ -47,6 +47,7 @@ class Allowance:
 
     seconds: float  # of work, as `Cost` counts it
     deadline: float  # on the monotonic clock, and infinite without --audit-seconds
+    grace: float
     alpha: float  # the chance that any bound shown is too high
     false_alarm_rate: float  # the chance that honest training is called a violation
     workers: Workers
@@ -54,7 +55,13 @@ class Allowance:
 
     @property
     def is_over(self) -> bool:
+        """Then a game does no more than the least that gives a finding."""
         return time.monotonic() > self.deadline
+
+    @property
+    def is_long_over(self) -> bool:
+        """Then it gives up."""
+        return time.monotonic() > self.deadline + self.grace
 
     def part(self, fraction: float) -> Self:
         return replace(

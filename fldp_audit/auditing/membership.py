@@ -231,7 +231,7 @@ class MembershipInference(RealRowGame):
         for done, (name, observer) in enumerate(matches):
             allowance.progress("Membership inference", done, len(matches), name)
             attack = attacks[name]
-            if judged and allowance.is_over:
+            if judged and allowance.is_long_over:
                 skipped.add("--audit-seconds ran out during membership inference.")
                 break
             if (

@@ -16,7 +16,9 @@ from fldp_audit.auditing.judging import judge_one_run, summarise_one_run
 from fldp_audit.auditing.planting import RecordsWithCanaries, WithCanaries
 from fldp_audit.auditing.twin import Twin
 from fldp_audit.common.arrays import Mask
+from fldp_audit.engine.randomness import SecureRandom
 from fldp_audit.engine.separation import probe_features
+from fldp_audit.engine.threads import torch_seeded
 from fldp_audit.sites.local_training import LocalTraining
 
 _CANARIES, _THOROUGH_CANARIES = 20_000, 100_000
@@ -75,8 +77,9 @@ class OneRun(Game[PublicRun]):
     ) -> NDArray[np.floating]:
         """A row for each training, and a column for each canary."""
         (trainings, canaries), device = present.shape, run.final.device
-        reserved = torch.randperm(len(run.final))[:canaries].to(device)
-        features = probe_features(rows, run.trainer.input_shape)
+        with torch_seeded(0):
+            reserved = torch.randperm(len(run.final))[:canaries].to(device)
+            features = probe_features(rows, run.trainer.input_shape)
         labels = [torch.arange(rows) % run.trainer.outputs, -1 - torch.arange(canaries + 1)]
         records = RecordsWithCanaries(features.to(device), torch.cat(labels).to(device))
         own = [
@@ -92,7 +95,7 @@ class OneRun(Game[PublicRun]):
 
         def observations() -> Iterator[NDArray[np.floating]]:
             for done, observed in enumerate(seen, start=1):
-                if allowance.is_over:
+                if allowance.is_long_over:
                     raise Skipped("--audit-seconds ran out in the training with canaries.")
                 allowance.progress("Canaries in the real model", done, twin.observations, "")
                 yield observed
@@ -106,7 +109,7 @@ class OneRun(Game[PublicRun]):
                 twin = Twin.of(run.plan, run.ledger, match.client, match.observer)
                 units = run.plan.clients[match.client].units
                 canaries, rows, trainings = self._sizes(run, twin, units, allowance.seconds)
-                present = np.random.default_rng().random((trainings, canaries)) < 0.5
+                present = SecureRandom().coins(0.5, (trainings, canaries))
                 scores = self._scores(run, twin, rows, present, allowance)
                 errors = allowance.alpha, allowance.false_alarm_rate
                 found = summarise_one_run(scores, present, rows, claim, *errors)

@@ -205,7 +205,7 @@ class PropertyInference(RealRowGame):
             work += [(fitting, usual), (judging, np.tile(usual, 2))]
         sent: list[Updates] = []
         for pool, shares in work:
-            if allowance.is_over:
+            if allowance.is_long_over:
                 raise Skipped("--audit-seconds ran out during property inference.")
             allowance.progress("Property inference", len(sent), len(work), group)
             sent.append(trials.updates(pool, shares))

@@ -6,7 +6,15 @@ import time
 from typing import Any
 
 from fldp_audit.auditing.canaries import Canaries
-from fldp_audit.auditing.games import Allowance, Game, PublicRun, Result, Run, Skipped
+from fldp_audit.auditing.cost import overhead_of_a_round
+from fldp_audit.auditing.games import (
+    Allowance,
+    Game,
+    PublicRun,
+    Result,
+    Run,
+    Skipped,
+)
 from fldp_audit.auditing.membership import MembershipInference
 from fldp_audit.auditing.one_run import OneRun
 from fldp_audit.auditing.owned_run import OwnedRun, RealRowGame
@@ -24,6 +32,8 @@ GAMES: tuple[type[Game[Any]], ...] = Canaries, OneRun, MembershipInference, Prop
 
 # The defaults aim below their promises of a minute (or the training's time) and of ten minutes.
 _SECONDS, _FRACTION_OF_TRAINING, _THOROUGH_SECONDS = 50.0, 0.7, 500.0
+# Imports and the least of each game need this much beyond a tiny cap. A long run has used it up.
+_GRACE_SECONDS, _LONG_RUN_SECONDS = 4.0, 0.7
 
 
 class Referee:
@@ -41,11 +51,11 @@ class Referee:
         self._seconds = options.audit_seconds or (
             _THOROUGH_SECONDS if options.thorough else _SECONDS
         )
-        self._deadline = math.inf
+        self._deadline, self._grace = math.inf, 0.0
 
-    @property
-    def is_over(self) -> bool:
-        return time.monotonic() > self._deadline
+    def affords(self, seconds: float) -> bool:
+        """Whether that much more work fits under the cap, if there is one."""
+        return time.monotonic() + seconds < self._deadline + self._grace
 
     def _play(
         self, game: Game[Run], run: Run, total: float, workers: Workers, progress: Progress
@@ -54,6 +64,7 @@ class Referee:
         allowance = Allowance(
             seconds=total * game.time_fraction / sum(e.time_fraction for e in self._games),
             deadline=self._deadline,
+            grace=self._grace,
             alpha=alpha_fraction * (1 - CONFIDENCE),
             false_alarm_rate=alpha_fraction * (FALSE_ALARM_RATE - run.ledger.witness_delta),
             workers=workers,
@@ -61,7 +72,7 @@ class Referee:
         )
         logger.info("Playing the %s game with %.1f s of work.", game.family, allowance.seconds)
         try:
-            if game is not self._games[0] and self.is_over:
+            if game is not self._games[0] and allowance.is_long_over:
                 raise Skipped(f"--audit-seconds ran out before the {game.family} game.")
             return game.play(run, allowance)
         except Skipped as reason:
@@ -73,6 +84,8 @@ class Referee:
         Guarantee: if training follows its plan, a `violation` has chance at most 0.1%.
         """
         self._deadline = time.monotonic() + (self._options.audit_seconds or math.inf)
+        rounds_alone = run.plan.rounds * overhead_of_a_round(1)
+        self._grace = _GRACE_SECONDS if rounds_alone < _LONG_RUN_SECONDS else 0.0
         result = Result()
         for game in (each for each in self._games if each not in self._on_real_rows):
             result.add(self._play(game, run, self._seconds, workers, progress))

@@ -15,6 +15,7 @@ _EXPERIMENTS = {
     "trust": "trust_models",
     "attacks": "attack_table",
     "faults": "fault_table",
+    "mutations": "mutations",
     "validity": "validity",
     "accounting-speed": "benchmarks.accounting",
     "training-speed": "benchmarks.training",

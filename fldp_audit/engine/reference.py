@@ -70,10 +70,3 @@ class OpacusReference(OneModelBackend):
         sums = {name: parameter.summed_grad.detach() for name, parameter in used.items()}
         optimiser.zero_grad(set_to_none=True)
         return sums
-
-
-class OpacusOneByOne(OpacusReference):
-    """For a model that is not proven to keep a batch's records apart."""
-
-    runs_batches = False
-    chunk = 1

@@ -145,10 +145,10 @@ def _candidates(separation: Separation, engine: Engine) -> Iterator[type[Backend
     obstacle = next(filter(None, map(separation.obstacle, (2, *_PROBE_SIZES))), None)
     if obstacle:
         logger.info("The model takes each record alone, because %s.", obstacle)
-    if engine == "opacus":
-        from fldp_audit.engine import reference  # takes seconds to import
+    if engine == "opacus" and not obstacle:
+        from fldp_audit.engine.reference import OpacusReference  # takes seconds to import
 
-        yield reference.OpacusOneByOne if obstacle else reference.OpacusReference
+        yield OpacusReference
         return
     if not obstacle:
         yield from (Layerwise, ContiguousLayerwise)

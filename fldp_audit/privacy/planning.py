@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 
 from fldp_audit.accountants import calibrate_noise, get_accountant
+from fldp_audit.accountants.limits import MIN_DELTA
 from fldp_audit.common.errors import Refusal
 from fldp_audit.privacy import counts_planning
 from fldp_audit.privacy.defaults import TrainingDefaults, default_delta
@@ -20,7 +21,7 @@ from fldp_audit.study import PrivacyOptions, TrainingOptions
 
 MAX_CLIENT_ROUNDS = 20_000_000
 
-_WITNESS_FRACTION, _MOST_WITNESS_DELTA = 1e-4, 1e-9
+_WITNESS_FRACTION, _MOST_WITNESS_DELTA = 1e-7, 1e-12
 _SCHEDULE_STREAM = 1  # of the public generator; dropouts use another
 
 
@@ -36,6 +37,8 @@ def _delta(privacy: PrivacyOptions, trust: TrustModel, schema: Schema) -> float:
             f"A delta of {privacy.delta:g} is at least 1/{everyone}, so it would allow publishing"
             f" one {schema.unit} outright. Choose one well below that, such as {default:g}."
         )
+    if (privacy.delta or default) < 10 * MIN_DELTA:
+        raise Refusal(f"A run needs a delta of at least {10 * MIN_DELTA:g}.")
     return privacy.delta or default
 
 
@@ -87,7 +90,7 @@ def _outline(
         counts_turns=scheduled and schema.sites_per_person > 1,
         epsilon=privacy.epsilon,
         delta=delta,
-        witness_delta=min(_WITNESS_FRACTION * delta, _MOST_WITNESS_DELTA),
+        witness_delta=max(min(_WITNESS_FRACTION * delta, _MOST_WITNESS_DELTA), 2 * MIN_DELTA),
         accountant=privacy.accountant,
         budget=privacy.budget,
     )

@@ -228,7 +228,9 @@ class AuditOptions(Part):
     )
     property_high: float = _option("Its share in a client with many.", 0.5, within=(0, 1))
     thorough: bool = _option("Spend up to ten minutes on a tighter audit.", False)
-    audit_seconds: float | None = _option("About how long the audit may take.", within=(0.1, 1e6))
+    audit_seconds: float | None = _option(
+        "The audit's work, and a cap on its time.", within=(0.1, 1e6)
+    )
     baselines: bool = _option("Train the comparison models even where that is slow.", False)
     scheduler: str | None = _option("Spread the work over this Dask cluster.", metavar="ADDRESS")
 

@@ -6,7 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from fldp_audit.common.arrays import Floats, Indices
+from fldp_audit.data.dataset import Categories
+from fldp_audit.data.encoding import buckets_of
 from fldp_audit.data.holdings import Holdings
+from fldp_audit.federation.binning import Binning
 from fldp_audit.federation.messages import DECOYS, EvaluationRequest, HistogramRequest
 from fldp_audit.witness.noise import Test
 from fldp_audit.witness.tails import count_is_off, size_is_off
@@ -14,6 +17,7 @@ from fldp_audit.witness.terms import Terms
 
 _CERTAIN = np.array(np.inf)
 _ROUNDING = 1 / 32  # of the deviation
+_CELLS_RECOUNTED, _PARTS = 1_000_000, 5
 _SLACK = 1 + 1e-6
 
 CountsRequest = HistogramRequest | EvaluationRequest
@@ -49,6 +53,21 @@ class Counts:
         most = np.bincount(holdings.owner_of[rows], np.abs(weights), minlength=1).max()
         if most > _SLACK or max(lengths, default=0) > weights.sum() * _SLACK:
             yield f"One unit counts more than once in the {request.purpose}.", _CERTAIN
+        if isinstance(request, HistogramRequest):
+            chosen = np.random.default_rng().permutation(len(starts))
+            for place in chosen[: math.ceil(_CELLS_RECOUNTED / max(len(rows), 1))]:
+                own = self._in_parts(request.binnings[place], rows, weights)
+                if not np.allclose(exact[starts[place] :][: len(own)], own):
+                    yield "A histogram is not the sum of its rows' own counts.", _CERTAIN
+
+    def _in_parts(self, binning: Binning, rows: Indices, weights: Floats) -> Floats:
+        """If a row's bin depended on other rows, the parts would not add up to the whole."""
+        column, counts = self._holdings.dataset.columns[binning.column], np.zeros(binning.size)
+        values = buckets_of(column) if isinstance(column, Categories) else column.values
+        for part in range(_PARTS):
+            if len(own := rows[part::_PARTS]):
+                np.add.at(counts, binning.bins(values[own]), weights[part::_PARTS])
+        return counts
 
     def of_noise(
         self, request: CountsRequest, before: Floats, after: Floats, *, by_server: bool

@@ -84,7 +84,14 @@ class SampledNoise:
             self._room -= len(noise)
 
         yield "The noise of some steps has the wrong size.", size_is_off(squares, len(coordinates))
-        yield "The noise is not Gaussian.", shape_is_off(noise.reshape(-1)[:_SHAPE_VALUES])
+        yield (
+            "The noise has the wrong size in some rounds.",
+            size_is_off(squares.sum(dtype=float), noise.size),
+        )
+        yield (
+            "The noise does not have the planned distribution.",
+            shape_is_off(noise.reshape(-1)[:_SHAPE_VALUES]),
+        )
         signs = noise > 0
         in_turn = signs[np.argsort(sources, kind="stable")]
         yield "The noise is not centred on zero.", _signs_agree(signs, True)

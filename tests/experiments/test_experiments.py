@@ -1,9 +1,11 @@
 import json
+from pathlib import Path
 
 import pytest
 
+import fldp_audit
 from fldp_audit import api
-from fldp_audit.experiments import paper
+from fldp_audit.experiments import mutations, paper
 
 
 def test_the_paper_keeps_its_results_and_resumes(cli, tmp_path, monkeypatch):
@@ -37,6 +39,7 @@ def test_the_paper_keeps_its_results_and_resumes(cli, tmp_path, monkeypatch):
         ("trust", ["accuracy-client-central-1", "property-client-1"], "Allowed"),
         ("attacks", ["*-epsilon8"], "most that is allowed"),
         ("faults", ["noise-missing-0"], "1 of 1"),
+        ("mutations", ["fault-noise-short-at-large-sites"], "1 of 1"),
         ("validity", ["steinke-on-no-leak"], "of 5"),
         ("accounting-speed", ["epsilon-0", "by-round"], "geometric mean"),
         ("training-speed", ["small-cnn"], "geometric mean"),
@@ -50,3 +53,11 @@ def test_each_experiment_has_a_quick_form(cli, tmp_path, name, parts, words):
         ).stdout
     )
     assert all(json.loads(path.read_text())["quick"] for path in tmp_path.glob("*.json"))
+
+
+def test_each_mutation_still_has_its_one_place_in_the_source():
+    faults, source = mutations.faults(), Path(fldp_audit.__path__[0])
+    assert [
+        each.name for each in faults if (source / each.file).read_text().count(each.old) != 1
+    ] == []
+    assert len(faults) >= 30

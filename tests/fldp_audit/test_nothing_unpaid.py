@@ -16,12 +16,14 @@ from hypothesis import strategies as st
 import fldp_audit
 from fldp_audit import Refusal
 from fldp_audit.api import training
+from fldp_audit.auditing import referee
 from fldp_audit.data import agreement
 from fldp_audit.engine import randomness
 from fldp_audit.engine.threads import on_one_core
 from fldp_audit.presentation import plotting
 from fldp_audit.reporting import report, writing
 from fldp_audit.sites.site import Site
+from fldp_audit.witness.witness import Witness
 
 CELLS = [
     (trust, unit)
@@ -91,6 +93,9 @@ def publish(frame, trust, unit, releases, *, drawn=False):
         on_one_core(),
     ):
         patch.setattr(Site, "answer", answer)
+        patch.setattr(Witness, "_accuse", lambda *_: None)  # its pass or fail is paid for, too
+        patch.setattr(referee, "_SECONDS", 0.1)
+        patch.setattr(referee, "_FRACTION_OF_TRAINING", 0)
         patch.setattr(randomness, "os", SimpleNamespace(urandom=keys.randbytes))
         patch.setattr(training, "uuid4", lambda: SimpleNamespace(hex="0"))
         patch.setattr(training, "datetime", Clock)
@@ -109,7 +114,6 @@ def publish(frame, trust, unit, releases, *, drawn=False):
                 rounds=2,
                 attack=["canary", "loss", "property"],
                 observer="client" if trust == "central" else "server",
-                audit_seconds=0.1,
                 out=out,
                 **roles[unit],
             )

@@ -221,7 +221,7 @@ def test_a_truncated_file_gives_a_clear_error_or_does_not_matter(tmp_path, finis
             assert f"{name} is damaged" in str(refusal)  # noqa: PT017
             needed.add(name)
     assert set(files) - needed == {
-        Path("private", name) for name in ("most-exposed.csv", "report.html", "ledger.sqlite")
+        Path("private", name) for name in ("most-exposed.csv", "report.html")
     }
 
 
@@ -238,7 +238,7 @@ def test_changed_data_model_or_settings_are_noticed(tmp_path, clinic_options, fi
         with pytest.raises(Refusal, match="data has changed"):
             again()
     assert fldp_audit.audit(finished.folder, data=moved, attack="loss").earlier_verdicts == [
-        "inconclusive"
+        "no-violation-found"
     ]
     assert (finished.folder / "shared/audit-1.json").exists()
 

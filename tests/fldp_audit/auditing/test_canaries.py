@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fldp_audit
-from fldp_audit.auditing import canaries, referee
+from fldp_audit.auditing import canaries, judging, referee
 from fldp_audit.engine import record_gradients, sampling, stacked, trainer, vectors, vetting
 from fldp_audit.engine.randomness import SecureRandom
 from fldp_audit.privacy.plan import Plan
@@ -25,13 +25,14 @@ def audited(tmp_path, monkeypatch, clinic):
     """Audits by a number of trials, so that a slow machine gets the same result."""
     monkeypatch.setattr("fldp_audit.api.runs.rewrite_reports", lambda _: None)
     monkeypatch.setattr(referee, "_SECONDS", 1e4)
+    monkeypatch.setattr(referee, "GAMES", (canaries.Canaries,))
 
     def audit(
         trust="local", unit="record", *, trials=40_000, observer=(), shortfall=False, **options
     ):
         monkeypatch.setattr(canaries, "_TRIALS", trials)
         if not shortfall:
-            monkeypatch.setattr(canaries, "_shortfall", lambda *_: None)
+            monkeypatch.setattr(judging, "_shortfall", lambda *_: None)
         data = options.pop("data", pd.DataFrame(clinic[1], columns=clinic[0]))
         roles = {
             "label": "ill",
@@ -138,7 +139,7 @@ def test_faults_that_only_the_real_model_has(audited, monkeypatch):
     )
     found = audited(data="digits", model="small-cnn", rounds=1)
     assert not found.headline.violation
-    assert [check.passed for check in found.checks] == [False, False]
+    assert [check.passed for check in found.checks if not check.of_real_run] == [False, False]
     assert found.verdict == "violation"
 
 

@@ -43,7 +43,7 @@ def test_each_client_gets_its_own_noise_for_the_whole_run():
             sample_rate=each.sample_rate,
             noise_multiplier=each.noise_multiplier,
             steps=each.steps,
-            delta=each.delta,
+            delta=each.delta - plan_of().witness_delta,
         )
 
 

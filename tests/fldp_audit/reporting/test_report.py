@@ -260,7 +260,7 @@ def test_every_figure_is_the_worst_sites(tmp_path):
     mus = [curve.gaussian_fit().mu for curve in curves]
     analysis = json.loads(text_of(run.folder, format="json", out=tmp_path))["runs"][0]["analysis"]
     assert analysis["mu"] == max(mus) > 1.01 * min(mus)
-    assert analysis["advantage"] == max(curve.advantage for curve in curves)
+    assert analysis["advantage"] == max(e.advantage for e in curves) + run.plan.witness_delta
 
 
 @pytest.mark.parametrize(

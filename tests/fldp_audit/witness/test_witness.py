@@ -1,0 +1,170 @@
+"""The witness of the real run. An honest case raises a false alarm less than once in a trillion runs."""
+
+import json
+import math
+import shutil
+
+import numpy as np
+import pytest
+from scipy import stats
+from torch import nn
+
+import fldp_audit
+from fldp_audit import Refusal
+from fldp_audit.accountants import epsilon
+from fldp_audit.engine import sampling, stacked, trainer, vetting
+from fldp_audit.federation.server import Server
+from fldp_audit.privacy.mechanisms import NoisyCounts
+from fldp_audit.privacy.trust import Distributed
+from fldp_audit.sites import counting
+from fldp_audit.store.shared import SharedFolder
+from fldp_audit.witness import tails
+
+
+@pytest.fixture
+def train(tmp_path, clinic_options):
+    def train(name="run", **options):
+        settings = clinic_options | {"epsilon": 3, "rounds": 24, "batch_size": 20, "local_steps": 1}
+        return fldp_audit.train(out=tmp_path / name, **settings | options)
+
+    return train
+
+
+def seen(run):
+    return SharedFolder(run.folder).testimony().examination
+
+
+def with_dropout(shape, classes):
+    return nn.Sequential(nn.Linear(shape[0], 8), nn.Dropout(0.5), nn.ReLU(), nn.Linear(8, classes))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"local_steps": None, "local_epochs": 0.5, "momentum": 0.9, "model": "mlp"},
+        {"trust": "distributed", "dropouts": 1, "dropout_rate": 0.3},
+        {"trust": "central", "unit": "client", "clients_per_round": 1},
+        {"trust": "central", "learning_rate": 1e-9},
+        {"person_column": "patient", "clients_per_round": 2, "batch_size": 1},
+        {"model": with_dropout, "learning_rate": 100},
+    ],
+)
+def test_honest_training_passes_in_every_round(train, options):
+    run = train(**options)
+    assert (run.audit, seen(run).problems) == (None, {})
+    assert seen(run).rounds == sum(map(run.plan.is_released, range(24)))
+
+
+def scaled(honest, factor):
+    return lambda *arguments: factor * honest(*arguments)
+
+
+def too_often(random, trials, rate, honest=sampling.successes):
+    return honest(random, trials, min(1.5 * rate, 1))
+
+
+def stretched(dataset, rows, weights, binnings, honest=counting.histograms):
+    return np.roll(honest(dataset, rows, weights, binnings), 1)
+
+
+@pytest.mark.parametrize(
+    ("aspect", "fault", "options"),
+    [
+        ("clipping", (stacked, "clip_factors", scaled(stacked.clip_factors, 1.2)), {}),
+        ("sampling", (sampling, "successes", too_often), {}),
+        ("counts", (NoisyCounts, "add_noise", lambda _, counts, *__: counts), {}),
+        ("counts", (counting, "histograms", stretched), {}),
+        ("rounds", (Server, "_gain", scaled(Server._gain, 2)), {}),
+        (
+            "noise",
+            (Server, "step", lambda s, w, total, i: w + s._gain(i) * total),
+            {"trust": "central"},
+        ),
+        (
+            "ledger",
+            (Distributed, "honest_shares", lambda _, clients: clients),
+            {"trust": "distributed"},
+        ),
+    ],
+)
+def test_a_fault_that_is_gone_by_the_audit_is_a_violation(train, aspect, fault, options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(vetting, "_is_exact", lambda *_: True)
+        patch.setattr(*fault)
+        run = train(**options)
+    assert aspect in seen(run).problems
+    assert run.audit.verdict == "violation"
+    report = json.loads(fldp_audit.write_report(run.folder, format="json").read_text())
+    assert report["verdict"] == "violation"
+
+
+def quieter(monkeypatch, shortfall, honest=trainer._noise):
+    monkeypatch.setattr(
+        trainer,
+        "_noise",
+        lambda random, out, stds, steps: honest(random, out, stds * (1 - shortfall), steps),
+    )
+
+
+def test_the_shortfall_that_it_names_is_found(train, monkeypatch):
+    """At the stated power of 95%, this fails less than once in 400 seeds."""
+    shortfall = SharedFolder(train().folder).testimony().detectable_noise_shortfall
+    quieter(monkeypatch, shortfall)
+    assert shortfall < 0.3
+    assert sum("noise" in seen(train(str(n))).problems for n in range(12)) >= 9
+
+
+def test_a_violation_outlives_a_crash_and_a_resume_is_no_violation(train, monkeypatch):
+    def crash(stage, done, total, note):
+        if done == 15:
+            raise KeyboardInterrupt
+
+    for name in "honest", "faulty":
+        with monkeypatch.context() as patch:
+            quieter(patch, 0.9 * (name == "faulty"))
+            with pytest.raises(KeyboardInterrupt):
+                train(name, progress=crash)
+    honest, faulty = (seen(train(name, resume=True)) for name in ("honest", "faulty"))
+    assert (honest.problems, honest.starts, list(faulty.problems)) == ({}, 2, ["noise"])
+    assert 20 < honest.rounds < 24
+
+
+def test_the_false_alarms_are_paid_for_from_delta(train):
+    run = train()
+    ledger, worst = (
+        SharedFolder(run.folder).final_ledger(),
+        max(run.guarantees, key=lambda e: e.epsilon),
+    )
+    setting = {"sample_rate": worst.sample_rate, "noise_multiplier": worst.noise_multiplier}
+    alpha = math.exp(-ledger.witness_surprise())
+    left = worst.delta - alpha * (1 + math.exp(worst.epsilon))
+    assert 0 < alpha < ledger.witness_delta < worst.delta / 1000
+    assert epsilon(**setting, steps=worst.steps, delta=left) < worst.training_epsilon
+
+
+def test_each_bound_is_above_the_true_tail():
+    for count, ratio in (1, 9.0), (30, 0.3), (30, 2.5), (5000, 0.9), (5000, 1.1):
+        true = min(stats.chi2.logcdf(count * ratio, count), stats.chi2.logsf(count * ratio, count))
+        assert -true / 3 < tails.size_is_off(count * ratio, count) < -true
+    for hits, trials, chance in (9, 10, 0.1), (0, 300, 0.1), (700, 1000, 0.5):
+        true = min(
+            stats.binom.logcdf(hits, trials, chance), stats.binom.logsf(hits - 1, trials, chance)
+        )
+        assert -true / 3 < tails.count_is_off(hits, trials, chance) < -true
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["ledger.json", "model.safetensors", "training.json", "witness.json", "audit.json", None],
+)
+def test_parts_of_different_runs_are_refused(train, name):
+    own, other = train("own").folder, train("other", rounds=4).folder
+    if name == "audit.json":
+        fldp_audit.audit(other, attack="one-run", audit_seconds=0.1)
+    if name:
+        shutil.copy(other / "shared" / name, own / "shared")
+    else:
+        (own / "shared/witness.json").unlink()
+    for command in fldp_audit.audit, fldp_audit.write_report:
+        with pytest.raises(Refusal, match="do not belong together" if name else "missing"):
+            command(own)
