@@ -45,6 +45,7 @@ def _replace_keeping(part: Files, file: File[Content], content: Content) -> None
 
 def _refuse_foreign_private_part(folder: RunFolder, run: PublicRun) -> None:
     """The last checkpoint is the released model. That also binds a run which had no witness."""
+    folder.measured.refuse_measurements_of_other_runs(folder.shared.manifest.description.run_id)
     with Journal.opened(folder.private.path) as journal:
         saved = journal.load("training")
     is_accused = (audit := folder.shared.standing_audit()) and audit.problems
@@ -117,6 +118,8 @@ def audit_folder(
             baselines = train_baselines(run, plain, architecture, progress)
         for name, text in found.private_files.items():
             write_atomically(folder.private.path / name, text)
-        results = RealRowResults(found.findings, found.skipped, baselines)
+        results = RealRowResults(
+            found.findings, found.skipped, baselines, shared.manifest.description.run_id
+        )
         _replace_keeping(folder.measured, ATTACKS, results)
     return verdict.including(results)

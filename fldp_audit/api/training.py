@@ -125,6 +125,7 @@ class _OwnersLog:
         self.transcript = Transcript(self._coverage)
         saved = journal.load("measurements")
         so_far = json.loads(saved[1]) if saved else {}
+        so_far["run_id"] = folder.shared.manifest.description.run_id
         self.measurements = serial.parse(
             Measurements, so_far | {"test_rows": len(self._test), "site_names": holdings.names}
         )
@@ -167,6 +168,7 @@ def train_to_the_end(folder: RunFolder, simulation: Simulation, progress: Progre
         if plan.witness_delta and math.isfinite(Ledger.forecast(plan).worst_guarantee().epsilon):
             site.witness = Witness(plan, simulation.holdings, architecture, journal)
             coordinator.on_pooled = site.witness.pooled
+            coordinator.server.on_noise = site.witness.server_added
         codes = coordinator.preprocess()
         initial = architecture.initial_weights(codes).cpu()
         done, weights = coordinator.progress(initial)

@@ -50,13 +50,13 @@ class OpacusReference(OneModelBackend):
     ) -> dict[str, Tensor]:
         self._hooked.enable_hooks()
         outputs = self._hooked(features)
-        outputs.backward(self.output_gradient(outputs.detach(), labels))
+        outputs.backward(self.output_gradient(outputs.detach(), labels) / clip_norm)
         used = {name: p for name, p in self._parameters.items() if p.grad_sample is not None}
         # The optimiser only clips here. Noise comes from the trainer, as for every backend.
         optimiser = DPOptimizer(
             torch.optim.SGD(used.values()),
             noise_multiplier=0,
-            max_grad_norm=clip_norm,
+            max_grad_norm=1.0,  # it adds 1e-6 to each norm, which a tiny clip norm would feel
             expected_batch_size=None,
             loss_reduction="sum",
         )
@@ -67,6 +67,8 @@ class OpacusReference(OneModelBackend):
         for gradients in optimiser.grad_samples:
             gradients[~norms.norm(dim=0).isfinite()] = 0
         optimiser.clip_and_accumulate()
-        sums = {name: parameter.summed_grad.detach() for name, parameter in used.items()}
+        sums = {
+            name: clip_norm * parameter.summed_grad.detach() for name, parameter in used.items()
+        }
         optimiser.zero_grad(set_to_none=True)
         return sums

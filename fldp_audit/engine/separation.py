@@ -4,7 +4,8 @@ A batched backend is right only for such a pass. The proof follows each operatio
 and holds for all values, because no value of a record may reach Python and steer it. It is made anew
 for each length of batch, whose operations must be those for a batch of two.
 
-Assumes that the model's Python code keeps no count of its calls, and reads no clock or file.
+Assumes that the model's Python code keeps no count of its calls or generator of its own, and reads no
+clock or file.
 """
 
 import random
@@ -26,7 +27,7 @@ from fldp_audit.engine.record_axis import TAKE_SIZES, Call, Mixing, place_record
 _ESCAPES = {"tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__", "register_hook"}
 _TAKE_NO_VALUES = {"new_empty", "new_zeros", "new_ones", "new_full"}
 _NO_CALL = -1
-_DRAW_AT_RANDOM = {"bernoulli_", "uniform_", "normal_", "rand", "randn"}
+_DRAW_AT_RANDOM = {"bernoulli_", "uniform_", "normal_", "rand", "randn", "rand_like", "randn_like"}
 
 
 def probe_features(records: int, input_shape: tuple[int, ...]) -> Tensor:
@@ -141,7 +142,9 @@ class _Tracer(TorchDispatchMode):
         if name in _TAKE_NO_VALUES:
             return
         if all(axis is None for axis in axes):
-            self._follow_constants(call, outputs)
+            self._follow_constants(
+                call, outputs, torch.Tag.nondeterministic_seeded in operation.tags
+            )
             return
         axis, along = place_records(call, operation)
         blocks = {id(constant): self._one_block(constant, own) for constant, own in along}
@@ -158,13 +161,15 @@ class _Tracer(TorchDispatchMode):
                 self._memory.add(output.untyped_storage().data_ptr())
                 self._labels[id(output)] = _Label(output, None, _NO_CALL)
 
-    def _follow_constants(self, call: Call, outputs: list[Tensor]) -> None:
+    def _follow_constants(self, call: Call, outputs: list[Tensor], is_random: bool) -> None:
+        if is_random and call.output.shape[:1] != (self._records,):
+            raise Mixing("it draws a random number for the whole batch, and may branch on it")
         if any(id(each) in self._trainable or id(each) in self._labels for each in call.tensors):
             call.require(bool(outputs))  # else a parameter's value would reach Python
             for output in outputs:
                 self._label(output, None)
-        elif call.name in _DRAW_AT_RANDOM and call.output.shape[:1] == (self._records,):
-            call.require(len(call.tensors) <= 1)
+        elif is_random:
+            call.require(call.name in _DRAW_AT_RANDOM and len(call.tensors) <= 1)
             self.notes.append((call.name, call.output.shape[1:], _settings(call)))
             self._label(call.output, 0)  # each record gets draws of its own
 

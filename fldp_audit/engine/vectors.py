@@ -23,8 +23,3 @@ def noise_like(vectors: Tensor, stds: ArrayLike) -> Tensor:
         return torch.zeros_like(vectors)
     noise = torch.from_numpy(SecureRandom().normal(tuple(vectors.shape)) * scale)
     return noise.to(vectors.device)
-
-
-def add_noise(vectors: Tensor, stds: ArrayLike) -> Tensor:
-    """In place."""
-    return vectors.add_(noise_like(vectors, stds)) if np.any(stds) else vectors

@@ -27,18 +27,23 @@ class RecordByRecord(OneModelBackend):
     def __init__(self, model: nn.Module, output_gradient: OutputGradient) -> None:
         super().__init__(model, output_gradient)
         self.chunk = min(max(_GRADIENT_VALUES_AT_ONCE // self.layout.size, 4), 256)
+        self._attributes = [(layer, dict(vars(layer))) for layer in self.model.modules()]
         self._buffers = [buffer.clone() for buffer in self.model.buffers()]
 
     def each_gradient(self, features: Tensor, labels: Tensor) -> Tensor:
         each = []
         for record, label in zip(features.split(1), labels.split(1), strict=True):
-            self._reset_buffers()
+            self._reset_state()
             gradients = self.plain_gradients(Batch(record.clone(), label, features.new_ones(1)))
             each.append(self.layout.flatten(gradients))
         return torch.stack(each)
 
-    def _reset_buffers(self) -> None:
-        """So that no record leaves a trace in one for the next."""
+    def _reset_state(self) -> None:
+        """So that no record leaves a trace in a buffer or an attribute for the next."""
+        for layer, attributes in self._attributes:
+            kept = attributes | {"training": layer.training}
+            vars(layer).clear()
+            vars(layer).update(kept)
         for buffer, initial in zip(self.model.buffers(), self._buffers, strict=True):
             buffer.copy_(initial)
 
@@ -54,7 +59,7 @@ class RecordByRecord(OneModelBackend):
     def _each_output(self, features: Tensor) -> Tensor:
         each = []
         for record in features.split(1):
-            self._reset_buffers()
+            self._reset_state()
             each.append(self.model(record.clone()))
         return torch.cat(each)
 

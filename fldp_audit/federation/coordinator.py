@@ -58,11 +58,11 @@ class Coordinator:
 
     def __init__(self, plan: Plan, schema: Schema, runtime: Runtime, saved: Checkpoints) -> None:
         self._plan, self._schema, self._runtime, self._saved = plan, schema, runtime, saved
-        self._server = Server(plan)
+        self.server = Server(plan)
         self.on_pooled: Pooled | None = None
 
     def _ask(self, request: Request) -> np.ndarray:
-        return self._server.total(self._runtime(request))
+        return self.server.total(self._runtime(request))
 
     def _count(
         self, counts: NoisyCounts, request: HistogramRequest | EvaluationRequest
@@ -70,7 +70,7 @@ class Coordinator:
         """The noisy counts of all clients, and the deviation of their noise."""
         pooled = self._plan.counts_noise(counts).in_sum(len(self._plan.clients))
         total, noise_std = self._ask(request), counts.noise_std(pooled, request.histograms)
-        noisy = self._server.pool(counts, total, request.histograms)
+        noisy = self.server.pool(counts, total, request.histograms)
         if self.on_pooled:
             self.on_pooled(request, total, noisy, noise_std)
         return noisy[:-DECOYS], noise_std
@@ -119,7 +119,7 @@ class Coordinator:
             before = weights
             if self._plan.is_released(index):
                 total = self._ask(TrainingRequest(index, codes, weights.numpy()))
-                weights = self._server.step(weights[None], torch.from_numpy(total)[None], index)[0]
+                weights = self.server.step(weights[None], torch.from_numpy(total)[None], index)[0]
             else:
                 logger.info("Round %d lost too many clients, and is not released.", index + 1)
             self._keep("training", index + 1, weights.numpy().astype("<f4").tobytes())

@@ -1,13 +1,13 @@
 """Adding up what the sites release, and stepping the global model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fldp_audit.common.arrays import Floats
-from fldp_audit.engine.vectors import add_noise
+from fldp_audit.engine.vectors import noise_like
 from fldp_audit.federation.messages import Release
 from fldp_audit.privacy.mechanisms import NoisyCounts
 from fldp_audit.privacy.plan import Plan
@@ -18,6 +18,7 @@ class Server:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+        self.on_noise: Callable[[Tensor], None] | None = None  # for the witness alone
 
     @staticmethod
     def total(releases: Sequence[Release]) -> np.ndarray:
@@ -32,8 +33,12 @@ class Server:
 
     def step(self, weights: Tensor, total: Tensor, index: int) -> Tensor:
         """The next weights, from the weighted sum of the round's updates. Each row is a federation."""
-        noisy = add_noise(total, self.plan.server_noise_std)
-        return torch.add(weights, noisy, alpha=self._gain(index))
+        if self.plan.server_noise_std:
+            noise = noise_like(total, self.plan.server_noise_std)
+            if self.on_noise:
+                self.on_noise(noise)
+            total = total + noise
+        return torch.add(weights, total, alpha=self._gain(index))
 
     def total_behind(self, before: Tensor, after: Tensor, index: int) -> Tensor:
         """The noisy sum that `step` was given, as anyone who sees both models can work it out."""

@@ -41,6 +41,7 @@ class RealRowResults:
     findings: list[AnyFinding]
     skipped: list[str]
     baselines: Baselines | None = None
+    run_id: str | None = None  # format 1 did not say
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from fldp_audit.common import serial
 from fldp_audit.findings.base import Check
 
 # What may be said of each aspect of training if the witness found no problem.
@@ -45,7 +46,7 @@ class Testimony:
     @property
     def seal(self) -> str:
         """What an audit cites, to show which run it is about."""
-        return digest([self.code, self.digests, self.examination and self.examination.problems])
+        return digest([self.code, self.digests, serial.plain(self.examination)])
 
     def checks(self) -> list[Check]:
         if not (seen := self.examination):

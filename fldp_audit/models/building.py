@@ -1,9 +1,15 @@
 """Models by name, from a user's file, or from a factory function."""
 
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
 from torch import nn
 
 from fldp_audit.common.errors import Refusal, unknown
 from fldp_audit.common.user_code import load_function
+from fldp_audit.engine.separation import host_generators
 from fldp_audit.engine.threads import torch_seeded
 from fldp_audit.models.built_in import BUILT_IN, Factory
 
@@ -20,11 +26,24 @@ def get_factory(model: str | Factory) -> Factory:
     raise unknown("model", model, [*BUILT_IN, "FILE.py:FACTORY"])
 
 
+@contextmanager
+def _host_seeded(seed: int) -> Iterator[None]:
+    """For a factory that draws from Python's or NumPy's global generator."""
+    python_state, numpy_state = host_generators()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)  # noqa: NPY002
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002
+
+
 def build_model(
     factory: Factory, input_shape: tuple[int, ...], n_classes: int, seed: int
 ) -> nn.Module:
-    """The model with initial weights that follow from `seed`. The caller's generator is left alone."""
-    with torch_seeded(seed):
+    """The model with initial weights that follow from `seed`. The caller's generators are left alone."""
+    with torch_seeded(seed), _host_seeded(seed):
         try:
             model = factory(input_shape, n_classes)
         except Refusal:

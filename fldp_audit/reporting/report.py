@@ -94,6 +94,7 @@ def quality_of(schema: Schema, plan: Plan, outcome: Outcome) -> dict[str, Estima
 
 
 def with_measurements(run: RunReport, measured: Files) -> RunReport:
+    measured.refuse_measurements_of_other_runs(run.description.run_id)
     audit, attacks = run.audit, measured.read_if_present(ATTACKS)
     return replace(
         run,

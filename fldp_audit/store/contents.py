@@ -73,6 +73,7 @@ class Measurements:
     history: list[Score] = field(default_factory=list)  # on held-out rows
     kept_rounds: list[int] = field(default_factory=list)
     seconds: float = 0.0
+    run_id: str | None = None  # format 1 did not say
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ MANIFEST = File("run.json", Manifest)
 LEDGER = File("ledger.json", Ledger)
 OUTCOME = File("training.json", Outcome, _UNFINISHED)
 AUDIT = File("audit.json", Audit, "The run has not been audited. Run: fldp-audit audit {}")
-# A copy of the first audit that found one, so that removing the latest does not lift it.
+# The first that was found, so that removing or editing another file does not lift it.
 VIOLATION = File("violation.json", Audit)
 WITNESS = File("witness.json", Testimony)
 ORIGIN = File("study.json", Origin, _OWNER_ONLY, from_real_rows=True)

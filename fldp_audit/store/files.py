@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from fldp_audit.common import serial
 from fldp_audit.common.atomic import write_atomically
 from fldp_audit.common.errors import Refusal
-from fldp_audit.store.contents import Content, File
+from fldp_audit.store.contents import ATTACKS, MEASUREMENTS, Content, File
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -68,3 +68,11 @@ class Files:
             return load((self.path / name).read_bytes())
         except (SafetensorError, OSError) as problem:
             raise damaged(self.path / name, problem) from problem
+
+    def refuse_measurements_of_other_runs(self, run_id: str) -> None:
+        for file in MEASUREMENTS, ATTACKS:
+            content: Any = self.read_if_present(file)
+            if content and content.run_id not in (None, run_id):
+                raise Refusal(
+                    f"{self.path / file.name} is from another run. Restore it from a backup."
+                )

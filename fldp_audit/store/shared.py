@@ -119,7 +119,9 @@ class SharedFolder(Files):
         self.write(LEDGER, ledger)
         self.write_tensors(MODEL_FILE, model)
         if self.manifest.plan.witness_delta:
-            self.write(WITNESS, testify(self._digests(serial.plain(outcome))))
+            self.write(WITNESS, testimony := testify(self._digests(serial.plain(outcome))))
+            if violation := standing([], testimony):
+                self.write(VIOLATION, violation)
         self.write(OUTCOME, outcome)
 
     def write(self, file: File[Content], content: Content) -> None:

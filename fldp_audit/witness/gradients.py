@@ -1,11 +1,13 @@
 """Whether a step added the per-record clipped sum to its noise, by plain autograd on each record alone."""
 
+import random
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from copy import deepcopy
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,15 +48,18 @@ class Reference:
         self.is_possible = not (self.replays and self._is_random())
 
     def _is_random(self) -> bool:
+        """Whether a pass moves a generator on."""
         shape = _TRIAL_RECORDS, *self._records.features.shape[1:]
         made_up = torch.rand(shape, generator=torch.Generator().manual_seed(0))
         made_up = 2 * made_up.to(self._records.features.device)
-        model = deepcopy(self._model)
+        model, states = deepcopy(self._model), []
         with torch.no_grad():
-            for parameter in model.parameters():
-                parameter.add_(0.01)  # a last layer of zeros would hide all before it
-            first, *others = (model(made_up.clone()) for _ in range(4))
-        return not all(first.allclose(other, equal_nan=True) for other in others)
+            for _ in range(2):
+                model(made_up.clone())
+                on_gpu = torch.cuda.get_rng_state().tolist() if made_up.is_cuda else None
+                on_host = random.getstate(), repr(np.random.get_state())  # noqa: NPY002
+                states.append((torch.get_rng_state().tolist(), on_gpu, on_host))
+        return states[0] != states[1]
 
     def _own_loss(self, weights: dict[str, Tensor], record: Tensor, label: Tensor) -> Tensor:
         outputs = torch.func.functional_call(self._model, weights, record[None].clone())
@@ -98,6 +103,16 @@ class Reference:
                 total += float((up - down).norm(dim=1).nan_to_num(self._clip_norm).sum())
         return total
 
+    def _dropped(self, weights: Tensor, rows: Tensor, shares: Tensor) -> float:
+        """What the engine loses where it counts a record for nothing, as it does on an overflow."""
+        features, labels, one = self._records.features, self._records.labels, weights.new_ones(1)
+        alone = ((features[row], labels[row], one) for row in rows.split(1))
+        sums = (self._trainer.sum_without_dropout(weights, each, self._clip_norm) for each in alone)
+        if not (lost := [place for place, each in enumerate(sums) if not each.any()]):
+            return 0.0
+        exact = self._clipped(weights, rows[lost], shares[lost])
+        return sum(float(each.norm(dim=1).nansum()) for each in exact)
+
     def disagrees(self, step: Step, most_rows: int) -> bool:
         """For the step of one model. A batch of more rows is cut, and then done again by both sides."""
         if step.weights is None or step.rows is None or step.shares is None:
@@ -118,7 +133,9 @@ class Reference:
                     applied = applied - (each[~unstable] if unstable.any() else each).sum(dim=0)
                 allowed += _TOLERANCE * self._clip_norm * (1 + len(rows) / 100)
                 if applied.norm() > allowed:
-                    allowed += self._fragility(weights, rows, shares)
+                    allowed += self._fragility(weights, rows, shares) + self._dropped(
+                        weights, rows, shares
+                    )
             except (
                 Exception
             ):  # the model fails on one of these records, which is no fault of training

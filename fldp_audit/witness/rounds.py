@@ -26,7 +26,6 @@ _VALUES_IN_ALL, _WIDTHS = 8e6, (64, 2048)
 _VALUES_A_STRETCH, _FEWEST_STRETCHES = 1 << 20, 8
 _DRAWS_IN_DETAIL = 1e6
 _WHOLE_DRAWS = 8
-_FINEST_NOISE = 1e-3  # the round-off of the weights, in deviations of the server's noise
 
 
 class _Note(NamedTuple):
@@ -43,6 +42,7 @@ class _Link(NamedTuple):
     round: int
     before: Values
     release: Values
+    noise: Values  # the server's
     after: Values
 
 
@@ -67,7 +67,7 @@ class Rounds:
         self._turn_coordinates()
         self._notes: list[_Note] = []
         self._links: list[_Link] = []
-        self._open: tuple[int, Values, Values] | None = None
+        self._open: _Link | None = None
         self._whole_draw: Values | None = None
         self._round, self._wants_whole, self._is_too_long = 0, False, False
         self.noise = SampledNoise(len(plan.clients), plan.rounds, layout.spans, layout.size)
@@ -117,40 +117,34 @@ class Rounds:
             )
 
     def released(self, before: Values, release: Values) -> None:
-        self._open = self._round, before, release
+        self._open = _Link(self._round, before, release, np.zeros_like(release), before)
         if self._whole_draw is not None:
             self._whole.add(self._whole_draw)
         self._whole_draw = None
+
+    def server_added(self, noise: Values) -> None:
+        self._open = self._open and self._open._replace(noise=noise)
 
     def close(self, after: Values) -> Tests:
         """`after` is the model that the server showed next."""
         if self._open is None:
             return
-        (index, before, release), self._open = self._open, None
-        self._links.append(_Link(index, *map(self._part, (before, release, after))))
-        if index % self._whole_every == 0 or index == self._terms.plan.rounds - 1:
-            whole = [_Link(index, before, release, after)]
-            noise, _, is_wrong = self._server_noise(whole)
-            for draw in noise:
-                self._whole.add(draw)
-            if is_wrong:
-                yield "rounds", ("The model does not follow from the releases.", _CERTAIN)
+        link, self._open = self._open._replace(after=after), None
+        self._links.append(_Link(link.round, *map(self._part, link[1:])))
+        if link.round % self._whole_every == 0 or link.round == self._terms.plan.rounds - 1:
+            if std := self._terms.server_noise_std:
+                self._whole.add(link.noise / np.float32(std))
+            yield from self._models_follow([link])
 
-    def _server_noise(self, links: list[_Link]) -> tuple[Values, Indices, bool]:
-        """In deviations, for the rounds in which round-off does not blur it; or else whether any is there."""
-        plan, std = self._terms.plan, self._terms.server_noise_std
-        rounds, before, release, after = map(np.array, zip(*links, strict=True))
+    def _models_follow(self, links: list[_Link]) -> Tests:
+        """Each model must be the one before, moved by the release and the server's noise."""
+        plan = self._terms.plan
+        rounds, before, release, noise, after = map(np.array, zip(*links, strict=True))
         weights = [plan.total_weight(index) for index in (rounds if plan.schedule else rounds[:1])]
         gains = plan.server_learning_rate / np.array(weights)[:, None]
-        rest, blur = (
-            (after - before.astype(float)) / gains - release,
-            _ROUND_OFF * np.abs(before) / gains,
-        )
-        if not std:
-            is_wrong = (np.abs(rest) > blur + _ROUND_OFF * np.abs(release) + 1e-37 / gains).any()
-            return release[:0], rounds[:0], bool(is_wrong)
-        clear = blur.max(axis=1) < 8 * _FINEST_NOISE * std
-        return (rest[clear] / std).astype(np.float32), rounds[clear], False
+        allowed = _ROUND_OFF * (np.abs(before) + gains * (np.abs(release) + np.abs(noise))) + 1e-37
+        if (np.abs(before + gains * (release + noise) - after) > allowed).any():
+            yield "rounds", ("The model does not follow from the releases.", _CERTAIN)
 
     def _who_trained(
         self, rounds: Indices, places: Indices, clients: Indices, steps: Indices
@@ -177,7 +171,7 @@ class Rounds:
         self, places: Indices, clients: Indices, steps: Indices, total: Values
     ) -> Tests:
         """Each release must be the planned sum of the steps that were seen, up to round-off."""
-        terms, (_, before, release, _) = self._terms, map(np.array, zip(*self._links, strict=True))
+        terms, (_, before, release, *_) = self._terms, map(np.array, zip(*self._links, strict=True))
         total *= terms.coefficients(clients, steps).astype(np.float32)[:, None]
         sums, sizes = np.zeros((2, *release.shape), np.float32)
         if len(starts := np.flatnonzero(np.diff(places, prepend=-1))):
@@ -236,13 +230,13 @@ class Rounds:
         """The rounds that were closed since the last call."""
         if not self._links:
             return
-        yield from self._steps(np.array([link.round for link in self._links]))
-        noise, rounds, is_wrong = self._server_noise(self._links)
-        if len(noise):
+        rounds = np.array([link.round for link in self._links])
+        yield from self._steps(rounds)
+        yield from self._models_follow(self._links)
+        if std := self._terms.server_noise_std:
+            noise = np.array([link.noise for link in self._links]) / np.float32(std)
             tests = self.noise.add(noise, self._coordinates, 0 * rounds, rounds)
             yield from (("noise", each) for each in tests)
-        if is_wrong:
-            yield "rounds", ("The model does not follow from the releases.", _CERTAIN)
         if self._is_too_long:
             yield "clipping", ("An update is longer than the clip norm.", _CERTAIN)
         self.examined += len(self._links)

@@ -9,7 +9,7 @@ from fldp_audit.engine.observation import Step
 from fldp_audit.witness.gradients import Reference
 from fldp_audit.witness.terms import Terms
 
-_SHARE_OF_TIME, _FREE_SECONDS = 0.04, 0.3
+_SHARE_OF_TIME, _FREE_SECONDS = 0.03, 0.3
 _MOST_A_ROUND = 16
 _FIRST_ROWS, _FEWEST_ROWS = 128, 32
 

@@ -139,6 +139,10 @@ class Witness:
             self._spot_checks = None
         self._last_round = request.number  # after any save, since a crash now repeats the round
 
+    def server_added(self, noise: torch.Tensor) -> None:
+        if self._rounds:
+            self._rounds.server_added(noise.numpy(force=True)[0].copy())
+
     def counted(
         self, request: CountsRequest, rows: Indices, weights: Floats, exact: Floats, release: Floats
     ) -> None:
@@ -161,7 +165,7 @@ class Witness:
         """On what is about to be published."""
         layout = self._architecture.trainer(outcome.codes).layout
         self._shown_next(outcome.codes, layout.weights_of(model).numpy(force=True))
-        untrained = self._architecture.build(outcome.codes).state_dict()
+        untrained = self._architecture.trainer(outcome.codes).model.state_dict()
         trained = {id(each) for each in model.parameters() if each.requires_grad}
         for name, value in model.state_dict(keep_vars=True).items():
             if id(value) not in trained and not value.allclose(

@@ -177,7 +177,7 @@ def test_no_identifier_and_no_picture_depends_on_a_client():
     frame.loc[frame.patient == "P007", ["patient", "ill"]] = "Zed", "ill"
     assert differences(publish(frame, "local", "client", releases, drawn=True), published) == []
     assert not [name for name, content in published.items() if b'"P00' in content]
-    assert len(published) == 7
+    assert len(published) == 8
 
 
 @pytest.mark.parametrize("leak", ["size", "kind"])

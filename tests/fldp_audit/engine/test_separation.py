@@ -28,6 +28,11 @@ def sorts_negative_rows_first(net, x):
     return net.first(x[order])[order.argsort()]
 
 
+def remembers_the_lowest(net, x):
+    net.low = min(getattr(net, "low", 0.0), x.nan_to_num().min().item())
+    return net.first(x - net.low)
+
+
 # Probes lie between 0 and 2, and are few. Each of these is harmless on them.
 HIDDEN = {
     "sorts": sorts_negative_rows_first,
@@ -77,8 +82,22 @@ def test_a_paid_evaluation_sees_each_record_alone(name):
         (lambda net, x: net.first(x + torch.arange(6)), True),
         (lambda net, x: net.first(x + torch.arange(len(x))[:, None]), False),
         (lambda net, x: net.first(x / len(x)), False),
+        (lambda net, x: net.first(x.flip(0) if torch.rand(1) < 1e-9 else x), False),
+        (lambda net, x: net.first(x * (torch.rand(len(x), 1) < 0.9)), True),
         (lambda net, x: net.first(x @ x.T @ x), False),
     ],
 )
 def test_the_proof_follows_the_records_axis(wiring, is_proven):
     assert (Separation(Wired(wiring), SHAPE).obstacle(6) is None) == is_proven
+
+
+def test_no_record_leaves_a_trace_in_an_attribute():
+    model, features = Wired(remembers_the_lowest), torch.rand(9, *SHAPE)
+    trainer, labels = Trainer(model, SHAPE, CLASSES), torch.arange(9) % 3
+    weights, other = trainer.layout.weights_of(model), features.clone()
+    other[0] = -50
+    sums = [
+        trainer.sum_without_dropout(weights, (x, labels, torch.ones(9)), 0.1)
+        for x in (features, other)
+    ]
+    assert (sums[0] - sums[1]).norm() <= 0.2

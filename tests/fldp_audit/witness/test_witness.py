@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 from torch import nn
 
@@ -34,6 +35,14 @@ def seen(run):
     return SharedFolder(run.folder).testimony().examination
 
 
+class RarelyRandom(nn.Linear):
+    def __init__(self, shape, classes):
+        super().__init__(shape[0], classes)
+
+    def forward(self, x):
+        return super().forward(x) * (torch.rand(len(x), 1) < 0.99)
+
+
 def with_dropout(shape, classes):
     return nn.Sequential(nn.Linear(shape[0], 8), nn.Dropout(0.5), nn.ReLU(), nn.Linear(8, classes))
 
@@ -47,12 +56,38 @@ def with_dropout(shape, classes):
         {"trust": "central", "learning_rate": 1e-9},
         {"person_column": "patient", "clients_per_round": 2, "batch_size": 1},
         {"model": with_dropout, "learning_rate": 100},
+        {"model": RarelyRandom},
+        {"engine": "opacus", "clip_norm": 1e-6},
     ],
 )
 def test_honest_training_passes_in_every_round(train, options):
     run = train(**options)
     assert (run.audit, seen(run).problems) == (None, {})
     assert seen(run).rounds == sum(map(run.plan.is_released, range(24)))
+
+
+def test_a_row_that_overflows_is_no_violation(tmp_path):
+    def model(shape, classes):
+        return nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, classes))
+
+    x = np.random.default_rng(0).normal(size=(100, 6))
+    x[:10, 1] = 1e30
+    assert (
+        fldp_audit.train(
+            data=(x, x[:, 0] > 0), model=model, epsilon=3, rounds=5, out=tmp_path / "a"
+        ).audit
+        is None
+    )
+
+
+def test_a_buffer_that_differs_in_each_build_is_refused(train):
+    def model(shape, classes):
+        layer = nn.Linear(shape[0], classes)
+        layer.register_buffer("table", torch.tensor(np.random.default_rng().random(3)))
+        return layer
+
+    with pytest.raises(Refusal, match="'table' is not trained"):
+        train(model=model)
 
 
 def scaled(honest, factor):
@@ -78,7 +113,7 @@ def stretched(dataset, rows, weights, binnings, honest=counting.histograms):
         (
             "noise",
             (Server, "step", lambda s, w, total, i: w + s._gain(i) * total),
-            {"trust": "central"},
+            {"trust": "central", "learning_rate": 1e-6},
         ),
         (
             "ledger",
@@ -96,6 +131,11 @@ def test_a_fault_that_is_gone_by_the_audit_is_a_violation(train, aspect, fault, 
     assert run.audit.verdict == "violation"
     report = json.loads(fldp_audit.write_report(run.folder, format="json").read_text())
     assert report["verdict"] == "violation"
+    testimony = json.loads((path := run.folder / "shared/witness.json").read_text())
+    testimony["examination"]["problems"] = {}
+    path.write_text(json.dumps(testimony))
+    with pytest.raises(Refusal, match="Restore it"):
+        fldp_audit.audit(run.folder)
 
 
 def quieter(monkeypatch, shortfall, honest=trainer._noise):
@@ -168,3 +208,10 @@ def test_parts_of_different_runs_are_refused(train, name):
     for command in fldp_audit.audit, fldp_audit.write_report:
         with pytest.raises(Refusal, match="do not belong together" if name else "missing"):
             command(own)
+
+
+def test_measurements_of_another_run_are_refused(train):
+    own, other = train("own").folder, train("other", rounds=4).folder
+    shutil.copy(other / "private/measurements.json", own / "private")
+    with pytest.raises(Refusal, match="from another run"):
+        fldp_audit.write_report(own, confidential=True)
