@@ -1,46 +1,34 @@
-"""What the counts of a canary game prove. `recheck` derives each finding again with these."""
+"""What the counts of the twin's game prove. `recheck` derives each finding again with these."""
 
 import math
 from dataclasses import astuple, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fldp_audit.accountants import PrvAccountant, SampledGaussian, TradeOff
 from fldp_audit.accountants.prv.compose import epsilon_bracket
-from fldp_audit.auditing.estimators.betting import Bets
 from fldp_audit.auditing.estimators.independent import Tally
 from fldp_audit.auditing.estimators.mechanism import (
-    epsilon_at_noise,
     epsilon_from_rates,
-    least_refuted_noise,
     margins,
     refutes,
-)
-from fldp_audit.auditing.estimators.one_run import (
-    Guesses,
-    gaussian_epsilon,
-    guesses_of,
-    steinke_epsilon,
 )
 from fldp_audit.auditing.estimators.scores import Scores
 from fldp_audit.auditing.power import detectable_shortfall, roc_of
 from fldp_audit.auditing.twin import Twin
-from fldp_audit.common.arrays import Mask
 from fldp_audit.findings.canary import CanaryFinding, Gap, OneRunCounts, TwinCounts
-from fldp_audit.presentation.plain_text import counted
 from fldp_audit.presentation.rounding import rounded_down
 from fldp_audit.privacy.ledger import Guarantee
 
-_MOST_JUDGED_EPSILON = 50  # beyond this, no number of runs could test a claim's curve
-_LESS_NOISE = "learns more than the stated noise and sampling would let through."
+MOST_JUDGED_EPSILON = 50  # beyond this, no number of runs could test a claim's curve
+LESS_NOISE = "learns more than the stated noise and sampling would let through."
 
 
-def _event(claim: Guarantee) -> SampledGaussian:
+def event_of(claim: Guarantee) -> SampledGaussian:
     return SampledGaussian(claim.sample_rate, claim.noise_multiplier, claim.steps)
 
 
-def _assumption(claim: Guarantee) -> str:
+def assumption_of(claim: Guarantee) -> str:
     return (
         f"{claim.steps} Gaussian steps on Poisson batches at rate {claim.sample_rate:.4g}, with"
         " unknown noise"
@@ -84,9 +72,9 @@ def summarise_twin(
 ) -> CanaryFinding:
     """Of the thousands of tests that share the error, only those that decide anything are kept."""
     tally, curves = Tally.of(scores), []
-    if claim.training_epsilon < _MOST_JUDGED_EPSILON:
+    if claim.training_epsilon < MOST_JUDGED_EPSILON:
         tally = tally.favouring(_promising_tests(twin, len(scores.absent), claim.delta))
-        curves = [twin.signal().curve(twin.observations), TradeOff.of([_event(claim)])]
+        curves = [twin.signal().curve(twin.observations), TradeOff.of([event_of(claim)])]
     decisive = set()
     for rates in map(tally.rates, (alpha, false_alarm_rate)):
         decisive.add(int(rates.odds(claim.delta).argmax()))
@@ -95,12 +83,12 @@ def summarise_twin(
     ranks, _, hits, _, shares = kept
     counts = TwinCounts(len(scores.absent), ranks, hits, shares, alpha, false_alarm_rate)
     return replace(
-        _finding("canary", claim, counts, 2 * counts.runs_a_side, scores),
+        unjudged("canary", claim, counts, 2 * counts.runs_a_side, scores),
         measured_on=f"{2 * counts.runs_a_side:,} separate runs of a twin with one weight",
     )
 
 
-def _finding(
+def unjudged(
     attack: str, claim: Guarantee, counts: TwinCounts | OneRunCounts, trials: int, scores: Scores
 ) -> CanaryFinding:
     return CanaryFinding(
@@ -133,14 +121,14 @@ def judge_twin(finding: CanaryFinding, claim: Guarantee, twin: Twin) -> CanaryFi
         epsilon_lower_bound=lower_bound,
         violation=False,
     )
-    if claimed >= _MOST_JUDGED_EPSILON:
+    if claimed >= MOST_JUDGED_EPSILON:
         summary = (
             f"There is no {'useful ' * math.isfinite(claimed)}guarantee against this observer, and"
             f" {trials:,} runs show that epsilon is at least {rounded_down(lower_bound)}."
         )
         return replace(finding, summary=summary)
 
-    event, problem = _event(claim), None
+    event, problem = event_of(claim), None
     stated, mechanism_bound = TradeOff.of([event]), epsilon_from_rates(shown, event, claim.delta)
     if certain.epsilon(claim.delta) > claimed:
         problem = (
@@ -148,7 +136,7 @@ def judge_twin(finding: CanaryFinding, claim: Guarantee, twin: Twin) -> CanaryFi
             " mechanism to leak."
         )
     elif refutes(certain, stated):
-        problem = f"The {claim.observer} {_LESS_NOISE}"
+        problem = f"The {claim.observer} {LESS_NOISE}"
     elif mechanism_bound > claimed and epsilon_from_rates(certain, event, claim.delta) > claimed:
         problem = f"The stated mechanism leaks more than the claimed epsilon of {claimed:.3g}."
     return replace(
@@ -157,77 +145,11 @@ def judge_twin(finding: CanaryFinding, claim: Guarantee, twin: Twin) -> CanaryFi
         or f"In {trials:,} separate runs, the leak stayed within what the claim allows.",
         violation=bool(problem),
         epsilon_mechanism_bound=mechanism_bound,
-        assumption=_assumption(claim),
+        assumption=assumption_of(claim),
         detectable_noise_shortfall=(
             None
             if problem
             else _shortfall(twin, stated, counts.runs_a_side, counts.false_alarm_rate)
         ),
         gap=None if lower_bound > claimed else _gap(twin, event, claim, lower_bound),
-    )
-
-
-def summarise_one_run(
-    scores: NDArray[np.floating],
-    present: Mask,
-    rows: int,
-    claim: Guarantee,
-    alpha: float,
-    false_alarm_rate: float,
-) -> CanaryFinding:
-    """Both arrays have a row for each training. Together those are one mechanism, with one guess."""
-    bets, guesses = (
-        Bets.of(scores, present),
-        guesses_of(scores.reshape(1, -1), present.reshape(1, -1)),
-    )
-    counts = OneRunCounts(
-        canaries=scores.size,
-        right=bets.right.tolist(),
-        wrong=bets.wrong.tolist(),
-        guesses=[(each.each, each.wrong) for each in guesses],
-        alpha=alpha,
-        false_alarm_rate=false_alarm_rate,
-    )
-    measured_on = (
-        f"{counted(len(scores), 'training')} of the real model, with {scores.shape[1]:,} canaries"
-        f" and {rows:,} made-up rows{' each' * (len(scores) > 1)}"
-    )
-    finding = _finding(
-        "one-run", claim, counts, scores.size, Scores.of(scores[present], scores[~present])
-    )
-    return replace(finding, measured_on=measured_on)
-
-
-def judge_one_run(finding: CanaryFinding, claim: Guarantee) -> CanaryFinding:
-    """The curve need not be Gaussian, so the bound that assumes it accuses nobody."""
-    counts, event = finding.counts, _event(claim)
-    assert isinstance(counts, OneRunCounts)
-    bets, error = (
-        Bets(counts.canaries, np.array(counts.right), np.array(counts.wrong)),
-        counts.alpha / 3,
-    )
-    guesses = [Guesses(counts.canaries, 1, *each) for each in counts.guesses]
-
-    def margin_at(sigma: float) -> float:
-        return bets.margin(TradeOff.of([replace(event, noise_multiplier=sigma)]), error)
-
-    mechanism_bound, violation = None, False
-    if claim.training_epsilon < _MOST_JUDGED_EPSILON:
-        is_found = (bets.right > bets.wrong).any() and bets.refutes(
-            TradeOff.of_guarantee(0, 0), error
-        )
-        refuted = least_refuted_noise(margin_at, event.noise_multiplier) if is_found else None
-        mechanism_bound = epsilon_at_noise(event, refuted, claim.delta)
-        violation = bets.refutes(TradeOff.of([event]), counts.false_alarm_rate)
-    summary = f"With {counts.canaries:,} canaries in the real model, the {claim.observer} "
-    return replace(
-        finding,
-        summary=summary + (_LESS_NOISE if violation else "learns no more than the claim allows."),
-        violation=violation,
-        trials=counts.canaries,
-        claimed_epsilon=claim.training_epsilon,
-        epsilon_lower_bound=steinke_epsilon(guesses, claim.delta, error),
-        epsilon_mechanism_bound=mechanism_bound,
-        epsilon_gaussian_bound=gaussian_epsilon(guesses, claim.delta, error),
-        assumption=_assumption(claim),
     )

@@ -12,7 +12,7 @@ from fldp_audit.attacks.canary import score_canaries
 from fldp_audit.auditing.canaries import matches
 from fldp_audit.auditing.cost import overhead_of_a_round
 from fldp_audit.auditing.games import Allowance, Game, PublicRun, Result, Skipped
-from fldp_audit.auditing.judging import judge_one_run, summarise_one_run
+from fldp_audit.auditing.one_run_judging import judge_one_run, summarise_one_run
 from fldp_audit.auditing.planting import RecordsWithCanaries, WithCanaries
 from fldp_audit.auditing.twin import Twin
 from fldp_audit.common.arrays import Mask
@@ -21,8 +21,8 @@ from fldp_audit.engine.separation import probe_features
 from fldp_audit.engine.threads import torch_seeded
 from fldp_audit.sites.local_training import LocalTraining
 
-_CANARIES, _THOROUGH_CANARIES = 20_000, 100_000
-_RESERVED_FRACTION = 0.75  # of the weights
+_CANARIES, _THOROUGH_CANARIES = 25_000, 100_000
+_RESERVED_FRACTION = 0.95  # of the weights
 _MOST_TRAININGS = 64
 _MOST_INPUT_VALUES = 1 << 26
 _SECONDS_A_SCORE = 2e-8
@@ -35,7 +35,7 @@ class OneRun(Game[PublicRun]):
 
     family = "one-run"
     time_fraction = 0.25
-    alpha_fraction = 0.1
+    alpha_fraction = 1.0
 
     @property
     def is_requested(self) -> bool:
@@ -69,7 +69,7 @@ class OneRun(Game[PublicRun]):
         return (
             canaries,
             rows,
-            max(min(math.ceil(wanted / canaries), _MOST_TRAININGS, affordable), 1),
+            max(min(round(wanted / canaries), _MOST_TRAININGS, affordable), 1),
         )
 
     def _scores(

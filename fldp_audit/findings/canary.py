@@ -35,7 +35,7 @@ class TwinCounts:
 
 @dataclass(frozen=True, kw_only=True)
 class OneRunCounts:
-    """Guesses of "present" at fixed thresholds, and then so many guesses with so many wrong."""
+    """Guesses of "present" at fixed thresholds, and for two bounds the guesses made and those wrong."""
 
     canaries: int
     right: list[int]

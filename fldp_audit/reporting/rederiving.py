@@ -19,13 +19,13 @@ def _canary(run: RunReport, finding: CanaryFinding) -> CanaryFinding:
     claim = run.ledger.guarantee(run.ledger.accounts[client], finding.observer)
     if finding.counts is None:
         return replace(finding, claimed_epsilon=claim.training_epsilon)
-    from fldp_audit.auditing import judging, twin  # these import torch
+    from fldp_audit.auditing import judging, one_run_judging, twin  # these import torch
 
     if isinstance(finding.counts, TwinCounts):
         return judging.judge_twin(
             finding, claim, twin.Twin.of(run.plan, run.ledger, client, finding.observer)
         )
-    return judging.judge_one_run(finding, claim)
+    return one_run_judging.judge_one_run(finding, claim)
 
 
 def _finding(run: RunReport, finding: AnyFinding) -> AnyFinding:

@@ -24,6 +24,7 @@ from fldp_audit.common.arrays import Floats
 _THRESHOLDS = np.array([-1, 0, 0.5, 1, 1.5, 2, 3, 4, 6, 10])  # on the log likelihood ratio
 _SLOPES = np.exp(np.r_[-4, -3, -2, -1, -0.5, 0:4:0.1, 4, 5, 6, 8])[:, None, None]
 _PENALTIES = np.geomspace(2e-3, 8, 16)[:, None]
+_FAVOURED_SHARE, _EVEN_STAKE = 0.7, 5.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,7 @@ class Bets:
     canaries: int
     right: Floats  # at each threshold
     wrong: Floats
+    favours_even: bool = False  # the bet that is best against a curve close to the true one
 
     @classmethod
     def of(cls, scores: NDArray[np.floating], present: NDArray[np.bool_]) -> Self:
@@ -59,4 +61,11 @@ class Bets:
             - _PENALTIES * self.wrong
             - self.canaries * np.log1p(gain * deltas / 2)
         )
-        return math.sqrt(math.log(wealth.size / error) / max(wealth.max(), 1e-9))
+        shares = np.full(wealth.shape, 1 / wealth.size)
+        if self.favours_even:
+            stake = np.abs(np.log(_PENALTIES * math.sqrt(self.canaries) / _EVEN_STAKE)).argmin()
+            shares *= 1 - _FAVOURED_SHARE
+            shares[np.abs(_SLOPES - 1).argmin(), stake, np.abs(_THRESHOLDS).argmin()] += (
+                _FAVOURED_SHARE
+            )
+        return math.sqrt((-np.log(shares * error) / np.maximum(wealth, 1e-9)).min())

@@ -256,9 +256,9 @@ def test_models_that_cannot_be_protected_are_refused_by_name(cause):
         Trainer(REFUSED[cause](), (6,), CLASSES)
 
 
-def test_opacus_is_refused_where_its_norms_would_be_wrong():
-    with pytest.raises(Refusal, match="default engine"):
-        Trainer(AWKWARD["a weight used outside its layer"][0](), (6,), CLASSES, engine="opacus")
+def test_opacus_is_passed_over_where_its_norms_would_be_wrong():
+    model = AWKWARD["a weight used outside its layer"][0]()
+    assert Trainer(model, (6,), CLASSES, engine="opacus").backend is Vectorised
 
 
 def test_the_papers_network_has_its_size():
