@@ -17,7 +17,7 @@ from fldp_audit.privacy.ledger import Ledger
 from fldp_audit.privacy.plan import Plan
 from fldp_audit.study import Observer
 
-_TRIALS, _THOROUGH_TRIALS = 8_000_000, 40_000_000  # the scores of the larger take 160 MB
+_TRIALS, _THOROUGH_TRIALS = 10_000_000, 50_000_000  # the scores of the larger take 200 MB
 _TRIALS_WITHOUT_CLAIM = 0.01  # as a fraction of those
 # What one core of the benchmark machine does in a second. It turns seconds into a number of runs,
 # which is published, and so must not follow from how long anything took on private rows.
