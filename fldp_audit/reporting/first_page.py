@@ -40,11 +40,10 @@ def _meaning(audit: Audit | None) -> str:
         )
     if audit.verdict == "inconclusive":
         return f"{audit.summary} The guarantee below is calculated, not confirmed."
-    examined = (
-        "We watched this training and attacked its method"
-        if audit.seal
-        else "We attacked this method"
+    done = ["watched this training"] * bool(audit.seal) + ["attacked its method"] * bool(
+        audit.headline
     )
+    examined = f"We {' and '.join(done)}" if audit.seal else "We attacked this training's method"
     return (
         f"{examined}, and it leaked no more than its guarantee allows. Had even"
         f" {audit.detectable_noise_shortfall:.0%} of the protective noise been missing,"
