@@ -10,6 +10,7 @@ from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from fldp_audit.engine import Trainer
 from fldp_audit.engine.layerwise import Layerwise
@@ -29,10 +30,10 @@ def _a_record(trainer: Trainer) -> float:
     """Each layer's weights are used once for each place in its output."""
     model, seconds = deepcopy(trainer.model).cpu().eval(), _A_RECORD
 
-    def count(layer: nn.Module, _: object, output: Tensor | tuple[Tensor, ...]) -> None:
+    def count(layer: nn.Module, _: object, output: object) -> None:
         nonlocal seconds
-        first = output if isinstance(output, Tensor) else output[0]
-        weights = list(layer.parameters(recurse=False))
+        first = next((e for e in tree_leaves(output) if isinstance(e, Tensor)), Tensor())
+        weights = [each for each in layer.parameters(recurse=False) if each.numel()]
         products = sum(
             each.numel() * max(first.numel() // len(each), 1) for each in weights if each.ndim > 1
         )

@@ -132,7 +132,7 @@ class Twin:
             return Signal.of_draws(rate, gains, 1, float(plan.update_noise_stds[0]) / shift)
         unknown = plan.everyone[:-1] if self._knows_coalition else plan.everyone
         rounds = plan.rounds if self.observer == "public" else 1
-        noise = plan.sum_noise_std(unknown) * math.sqrt(rounds) / shift
+        noise = plan.sum_noise_std(unknown) * math.sqrt(rounds) / (shift * target.units)
         return Signal.of_draws(rate, gains, rounds * self.sites, noise)
 
     @property

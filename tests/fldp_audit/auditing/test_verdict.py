@@ -6,6 +6,8 @@ from functools import reduce
 
 import numpy as np
 import pytest
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
 
 import fldp_audit
 from fldp_audit.auditing import canaries, games, referee
@@ -52,13 +54,13 @@ def test_the_twins_named_shortfall_is_found_and_the_violation_stands(tmp_path, m
     assert fldp_audit.recheck(folder / "report.json").passed
 
 
-@pytest.mark.parametrize("kept", [1, 0.6])
-def test_canaries_in_one_training_of_the_real_model(tmp_path, monkeypatch, kept):
-    options = {"data": "digits", "model": "small-cnn", "clients": 4, "rounds": 20}
+@pytest.mark.parametrize(("trust", "kept"), [("local", 1), ("local", 0.6), ("central", 1)])
+def test_canaries_in_one_training_of_the_real_model(tmp_path, monkeypatch, trust, kept):
+    options = {"data": "digits", "model": "small-cnn", "clients": 4, "rounds": 20, "trust": trust}
     folder = fldp_audit.train(out=tmp_path / "a", **SMALL | options).folder
     quieter(monkeypatch, kept)
     (found,) = fldp_audit.audit(folder, attack="one-run").findings
-    assert (found.violation, found.epsilon_mechanism_bound > 4) == (kept < 1, kept < 1)
+    assert (found.violation, found.epsilon_mechanism_bound > 4.3) == (kept < 1, kept < 1)
     assert 0.2 < found.epsilon_lower_bound < found.epsilon_gaussian_bound
     assert found.epsilon_mechanism_bound > 3
     assert "of the real model" in found.measured_on
@@ -145,3 +147,20 @@ def test_a_slow_clock_changes_no_effort_unless_there_is_a_cap(tmp_path, monkeypa
     efforts = [[(each.attack, each.trials) for each in found.findings] for found in (idle, busy)]
     assert efforts[0] == efforts[1]
     assert [each.attack for each in capped.findings] == ["canary"]
+
+
+class Packing(nn.Module):
+    def __init__(self, shape, classes):
+        super().__init__()
+        self.recurrent = nn.GRU(1, classes, batch_first=True)
+
+    def forward(self, x):
+        lengths = 1 + (x[:, :2] > 0).sum(dim=1)
+        packed = pack_padded_sequence(x[:, :3, None], lengths, True, enforce_sorted=False)
+        return self.recurrent(packed)[1][0]
+
+
+def test_a_model_that_packs_its_batch_is_witnessed_and_audited(tmp_path):
+    settings = SMALL | {"model": Packing, "rounds": 2, "batch_size": 8, "audit_seconds": 0.5}
+    found = fldp_audit.run(out=tmp_path / "a", attack="canary", **settings).audit
+    assert (found.problems, sum(check.of_real_run for check in found.checks)) == ([], 6)
