@@ -92,7 +92,7 @@ def test_an_audit_is_complete_although_a_worker_dies(cluster, tmp_path, monkeypa
     assert processes[0].poll() is not None
     assert (found.verdict, found.headline.trials) == ("no-violation-found", 400_000)
     assert len(set(blocks)) == len(blocks)
-    assert found.findings[1].membership.shadow_models == 64
+    assert found.findings[-1].membership.shadow_models == 64
 
 
 def test_a_bad_address_is_refused():

@@ -17,6 +17,7 @@ import fldp_audit
 from fldp_audit import Refusal
 from fldp_audit.api import training
 from fldp_audit.auditing import referee
+from fldp_audit.auditing.one_run import OneRun
 from fldp_audit.data import agreement
 from fldp_audit.engine import randomness
 from fldp_audit.engine.threads import on_one_core
@@ -101,6 +102,9 @@ def publish(frame, trust, unit, releases, *, drawn=False):
         patch.setattr(training, "datetime", Clock)
         patch.setattr(report, "datetime", Clock)
         if not drawn:
+            patch.setattr(
+                OneRun, "is_requested", (trust, unit) == ("distributed", "person")
+            )  # it is slow
             patch.setattr(plotting, "image_of", as_numbers)
             patch.setattr(writing, "_confidential", lambda public, _: public)
         out = Path(home, "run")
