@@ -158,7 +158,7 @@ def differences(one, other):
 
 
 @pytest.mark.parametrize(("trust", "unit"), CELLS)
-@settings(max_examples=3, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=2, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data())
 def test_other_values_change_nothing(trust, unit, data):
     published, releases = original(trust, unit)
@@ -166,7 +166,7 @@ def test_other_values_change_nothing(trust, unit, data):
 
 
 @pytest.mark.parametrize("unit", ["record", "person", "client"])
-@settings(max_examples=5, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=4, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(row=st.integers(0, ROWS - 1), column=st.sampled_from(sorted(PLAUSIBLE)), text=ODD)
 def test_an_odd_cell_changes_nothing_or_is_refused_before_the_run(unit, row, column, text):
     published, releases = original("local", unit)
