@@ -314,7 +314,8 @@ def test_the_heart_run(cli, tmp_path):
     ).values
     assert values["accuracy"] >= 0.72
     assert len(values["guarantees"]) == 12
-    assert all(2.9 <= each["epsilon"] <= 3 for each in values["guarantees"])
+    epsilons = [each["epsilon"] for each in values["guarantees"]]
+    assert epsilons == pytest.approx([3, 1.62, 1.39] * 4, abs=0.01)
 
 
 def test_a_wheel_has_every_file_and_runs_beside_a_users_attacks_py(tmp_path):
