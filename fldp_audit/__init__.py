@@ -9,6 +9,9 @@ if TYPE_CHECKING:
     from fldp_audit.api import Run, audit, check, load_estimator, load_model, predict, run, train
     from fldp_audit.api.sweeping import sweep
     from fldp_audit.api.upgrading import upgrade
+    from fldp_audit.operating.joining import init_coordinator, init_site, pin_cards
+    from fldp_audit.operating.serving import serve_site, serve_superlink
+    from fldp_audit.operating.studies import approve_study, refuse_study, show_site
     from fldp_audit.reporting import recheck, write_report
     from fldp_audit.store.balances import init_cohort, show_cohort
     from fldp_audit.study import Study
@@ -35,6 +38,14 @@ _HOMES = {
     "init_cohort": "store.balances",
     "show_cohort": "store.balances",
     "upgrade": "api.upgrading",
+    "init_site": "operating.joining",
+    "init_coordinator": "operating.joining",
+    "pin_cards": "operating.joining",
+    "show_site": "operating.studies",
+    "approve_study": "operating.studies",
+    "refuse_study": "operating.studies",
+    "serve_site": "operating.serving",
+    "serve_superlink": "operating.serving",
 }
 
 __all__ = [
@@ -42,16 +53,24 @@ __all__ = [
     "Refusal",
     "Run",
     "Study",
+    "approve_study",
     "assert_private",
     "audit",
     "check",
     "init_cohort",
+    "init_coordinator",
+    "init_site",
     "load_estimator",
     "load_model",
+    "pin_cards",
     "predict",
     "recheck",
+    "refuse_study",
     "run",
+    "serve_site",
+    "serve_superlink",
     "show_cohort",
+    "show_site",
     "survey",
     "sweep",
     "train",

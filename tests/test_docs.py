@@ -52,6 +52,8 @@ def test_slow_examples_have_valid_options(page, monkeypatch):
     for language, text in blocks(page):
         for name, *arguments in commands(text) if language == "console" else ():
             command = main.get_command(click.Context(main), name)
+            if isinstance(command, click.Group):
+                command = command.commands[arguments.pop(0)]
             assert command.make_context(name, arguments).params
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from fldp_audit.api.simulation import Simulation
 from fldp_audit.auditing.baselines import train_baselines
 from fldp_audit.auditing.games import PublicRun
+from fldp_audit.auditing.own_site import at_own_site, note_on_own_site
 from fldp_audit.auditing.owned_run import OwnedRun
 from fldp_audit.auditing.referee import Referee
 from fldp_audit.common.atomic import write_atomically
@@ -14,6 +15,7 @@ from fldp_audit.engine.workers import workers_at
 from fldp_audit.federation.checkpoints import saved_progress
 from fldp_audit.findings import Audit, RealRowResults
 from fldp_audit.findings.verdict import standing
+from fldp_audit.models.architecture import Architecture
 from fldp_audit.models.released import with_released_weights
 from fldp_audit.store.contents import (
     ATTACKS,
@@ -70,29 +72,37 @@ def _record(shared: SharedFolder, found: Audit, earlier: Audit | None) -> Audit:
 
 def audit_folder(
     folder: RunFolder,
-    simulation: Simulation,
+    architecture: Architecture,
+    simulation: Simulation | None,
     options: AuditOptions,
     progress: Progress,
     *,
     cheap_baselines: bool = False,
 ) -> Audit:
-    """The verdict is stored before any row is attacked, so that nothing in the rows can hold it back."""
-    holdings, architecture, shared = simulation.holdings, simulation.architecture, folder.shared
-    referee = Referee(options, holdings.dataset)
+    """The verdict is stored before any row is attacked, so that nothing in the rows can hold it back.
+
+    A coordinator has no `simulation`, and so plays only the games that need no row.
+    """
+    shared, site = folder.shared, folder.shared.manifest.description.site
+    referee = Referee(options, simulation.holdings.dataset if simulation else None)
+    if options.baselines and (site is not None or not simulation):
+        raise Refusal(
+            "--baselines needs all the sites' rows, and nobody in this federation has them."
+        )
     with folder.locked(), workers_at(options.scheduler) as workers:
         ledger, encoding = shared.final_ledger(), shared.encoding
         earlier = shared.standing_audit()
-        measured, before = (
-            folder.measured.read(MEASUREMENTS),
-            folder.measured.read_if_present(ATTACKS),
-        )
-        rounds = [read_round(folder.private, n, holdings.device) for n in measured.kept_rounds]
         trainer = architecture.trainer(encoding)
         released = with_released_weights(architecture.build(encoding), shared)
         public = PublicRun(
             shared.manifest.plan, ledger, trainer, trainer.layout.weights_of(released)
         )
         _refuse_foreign_private_part(folder, public, earlier)
+        if not simulation:
+            return _record(shared, referee.examine(public, workers, progress), earlier)
+        holdings, measured = simulation.holdings, folder.measured.read(MEASUREMENTS)
+        before = folder.measured.read_if_present(ATTACKS)
+        rounds = [read_round(folder.private, n, holdings.device) for n in measured.kept_rounds]
         verdict = _record(shared, referee.examine(public, workers, progress), earlier)
 
         run = OwnedRun(
@@ -105,12 +115,16 @@ def audit_folder(
             records=holdings.records(encoding),
             rounds=rounds,
         )
-        found, baselines = (
-            referee.attack_rows(run, workers, progress),
-            before.baselines if before else None,
+        found = referee.attack_rows(
+            run if site is None else at_own_site(run, site), workers, progress
         )
-        are_cheap = run.training_seconds < _CHEAP_TRAINING_SECONDS and referee.affords(
-            2 * run.training_seconds
+        baselines = before.baselines if before else None
+        if site is not None:
+            found.skipped.append(note_on_own_site(run.plan))
+        are_cheap = (
+            site is None
+            and run.training_seconds < _CHEAP_TRAINING_SECONDS
+            and referee.affords(2 * run.training_seconds)
         )
         if options.baselines or (cheap_baselines and are_cheap):
             plain = simulation.plan_without_privacy(run.plan)

@@ -15,8 +15,10 @@ from fldp_audit.store.contents import Manifest
 from fldp_audit.study import Study
 
 
-def _entry(cohort: Cohort, plan: Plan, run_id: str = "", folder: str = "", what: str = "") -> Entry:
-    mu, slack = cohort.cost(plan)
+def _entry(
+    cohort: Cohort, plan: Plan, site: int | None, run_id: str = "", folder: str = "", what: str = ""
+) -> Entry:
+    mu, slack = cohort.cost(plan, site)
     day = date.today().isoformat()
     return Entry(
         run_id=run_id,
@@ -53,12 +55,14 @@ def refuse_unchargeable(study: Study, holdings: Holdings) -> None:
         )
 
 
-def refuse_unaffordable(path: str | None, plans: Iterable[Plan], asking: str = "This run") -> None:
+def refuse_unaffordable(
+    path: str | None, plans: Iterable[Plan], asking: str = "This run", site: int | None = None
+) -> None:
     """It charges nothing."""
     if path:
         cohort = CohortFile(path).read()
         for plan in plans:
-            cohort = cohort.with_entry(_entry(cohort, plan), asking)
+            cohort = cohort.with_entry(_entry(cohort, plan, site), asking)
 
 
 @contextmanager
@@ -81,7 +85,7 @@ def charging(path: str | None, manifest: Manifest, folder: Path) -> Iterator[Non
             yield
             return
         what = f"{about.model} on {about.data}" + ", a trial" * bool(manifest.plan.tuning)
-        charged = cohort.with_entry(_entry(cohort, manifest.plan, *key, what))
+        charged = cohort.with_entry(_entry(cohort, manifest.plan, about.site, *key, what))
         yield
         file.write(charged)
 

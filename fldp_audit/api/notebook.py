@@ -35,16 +35,21 @@ def as_html(run: "Run") -> str:
     privacy = f"ε = {rounded_up(run.epsilon)} at δ = {rounded_up(plan.delta)} for each {plan.unit}"
     lines = [
         f"Predicts {run.task.describe()}, from {counted(len(plan.clients), 'site')}.",
-        f"{privacy}. {plan.describe_trust()}" if math.isfinite(run.epsilon) else "Not private.",
+        f"{privacy}. {plan.describe_trust(is_real=bool(run.federation))}"
+        if math.isfinite(run.epsilon)
+        else "Not private.",
         f"Audit: {run.audit.verdict}. {run.audit.summary}" if run.audit else "Not audited.",
     ]
+    exactness = (
+        "are exact, and as confidential as the data" if run.is_exact else "come from noisy counts"
+    )
     tables = [metrics_table(run.scores[0]), parts_table(run.scores)]
     return "".join(
         [
             f"<div><p>{'<br>'.join(map(_text, lines))}</p>",
             *(f"<p><strong>{_text(each)}</strong></p>" for each in run.warnings),
             *(_table(each) for each in tables if each.rows),
-            "<p><small>These figures are exact, and as confidential as the data. The run is in"
+            f"<p><small>These figures {exactness}. The run is in"
             f" {_text(str(run.folder))}.</small></p></div>",
         ]
     )

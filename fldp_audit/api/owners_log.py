@@ -9,9 +9,9 @@ from torch import Tensor
 
 from fldp_audit.api.simulation import Simulation
 from fldp_audit.common import serial
+from fldp_audit.common.arrays import Indices
 from fldp_audit.federation.coordinator import Round
 from fldp_audit.federation.transcript import Coverage, Transcript
-from fldp_audit.privacy.plan import Plan
 from fldp_audit.schema import Encoding
 from fldp_audit.scoring.breakdown import NO_VALUE
 from fldp_audit.scoring.exact import Partition, headline_of, scorecard
@@ -26,17 +26,24 @@ _ROWS_SCORED_ON_THE_WAY, _VALUES_SCORED_ON_THE_WAY = 10_000, 8_000_000
 
 
 class OwnersLog:
-    def __init__(
-        self,
-        folder: RunFolder,
-        journal: Journal,
-        simulation: Simulation,
-        plan: Plan,
-        encoding: Encoding,
-    ) -> None:
-        self._folder, self._journal, self._plan, self._encoding = folder, journal, plan, encoding
-        holdings, self._task = simulation.holdings, simulation.schema.task
-        self._holdings = holdings
+    def __init__(self, folder: RunFolder, simulation: Simulation) -> None:
+        self._folder, self._simulation, self._plan = folder, simulation, folder.shared.manifest.plan
+        self._holdings, self._task = simulation.holdings, simulation.schema.task
+        self._transcript: Transcript | None = None
+
+    def hear(self, index: int, federations: Indices, clients: Indices, updates: Tensor) -> None:
+        if self._transcript:
+            self._transcript(index, federations, clients, updates)
+
+    def begin(self, journal: Journal, encoding: Encoding) -> None:
+        """Once the encoding is known, and before all else."""
+        folder, simulation, holdings, plan = (
+            self._folder,
+            self._simulation,
+            self._holdings,
+            self._plan,
+        )
+        self._journal, self._encoding = journal, encoding
         self._trainer, self._records = (
             simulation.architecture.trainer(encoding),
             holdings.records(encoding),
@@ -51,7 +58,6 @@ class OwnersLog:
             ]
         )
         self._coverage = Coverage.within_limits(plan, self._trainer.layout.size)
-        self.transcript = Transcript(self._coverage)
         saved = journal.load("measurements")
         so_far = json.loads(saved[1]) if saved else {}
         so_far["run_id"] = folder.shared.manifest.description.run_id
@@ -59,6 +65,7 @@ class OwnersLog:
             Measurements, so_far | {"test_rows": len(self._test), "site_names": holdings.names}
         )
         self._started = time.monotonic() - self.measurements.seconds
+        self._transcript = Transcript(self._coverage)
 
     @property
     def note(self) -> str:
@@ -83,27 +90,41 @@ class OwnersLog:
         headline = headline_of(self._task, self._encoding, outputs.numpy(), labels.numpy())
         return Score(done, {self._task.headline: headline, "loss": loss})
 
-    def record(self, finished: Round) -> None:
-        measured, done = self.measurements, finished.number + 1
-        kept = self.transcript.close(
+    def keep(self, finished: Round) -> None:
+        """The round with its updates, if it is one of those that the attacks get."""
+        assert self._transcript
+        kept = self._transcript.close(
             finished.number, finished.before[None], finished.averaged[None]
         )
         # A round that was answered before a crash has no updates to keep.
         if kept and (len(kept[0].clients) or not self._coverage.most_clients):
             write_round(self._folder.private, kept[0])
-            measured.kept_rounds.append(finished.number)
-        if done == self._plan.rounds or done % math.ceil(self._plan.rounds / _MOST_SCORES) == 0:
-            measured.history.append(self._score(done, finished.after))
-        elif not kept:
-            return
+            self.measurements.kept_rounds.append(finished.number)
+            self._save()
+
+    def score(self, done: int, weights: Tensor) -> None:
+        """The model after that many rounds, now and then."""
+        if done == self._plan.rounds or (
+            done and done % math.ceil(self._plan.rounds / _MOST_SCORES) == 0
+        ):
+            self.measurements.history.append(self._score(done, weights))
+            self._save()
+
+    def record(self, finished: Round) -> None:
+        self.keep(finished)
+        self.score(finished.number + 1, finished.after)
+
+    def _save(self) -> None:
+        measured = self.measurements
         measured.seconds = time.monotonic() - self._started
         so_far = {name: getattr(measured, name) for name in ("history", "kept_rounds", "seconds")}
-        self._journal.save("measurements", done, serial.dumps(so_far).encode())
+        self._journal.save("measurements", 0, serial.dumps(so_far).encode())
 
     def _partitions(self) -> dict[str, Partition]:
         holdings, test = self._holdings, self._holdings.split.test
         partitions: dict[str, Partition] = {}
-        if holdings.split.names and holdings.dataset.is_test is None and holdings.clients > 1:
+        sites = sum(len(each) > 0 for each in holdings.split.members)
+        if holdings.split.names and holdings.dataset.is_test is None and sites > 1:
             partitions["site"] = holdings.split.client_of[test], holdings.names
         for name, codes in holdings.groups_of(test).items():
             names = [*holdings.dataset.groups[name].names, NO_VALUE]

@@ -15,6 +15,7 @@ from fldp_audit.privacy.plan import Plan
 from fldp_audit.schema import Task
 from fldp_audit.scoring.judgement import warnings_on
 from fldp_audit.scoring.metrics import Scores
+from fldp_audit.store.contents import Federation
 
 if TYPE_CHECKING:
     from fldp_audit.prediction.estimator import Estimator
@@ -22,9 +23,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    """Its metrics are exact and on held-out rows, and sites have their own names.
+    """Its metrics are exact and on held-out rows, and sites have their own names. A coordinator has no
+    rows, so its metrics are the noisy, published ones.
 
-    `report` may be published. `confidential_report` is None where the data is public.
+    `report` may be published. `confidential_report` is None where the data is public, or elsewhere.
     """
 
     folder: Path
@@ -32,11 +34,16 @@ class Run:
     guarantees: list[Guarantee] = field(repr=False)
     plan: Plan = field(repr=False)
     released: Released = field(repr=False)
+    federation: Federation | None = field(default=None, repr=False)  # None is a simulation
     audit: Audit | None = field(
         default=None, repr=False
     )  # after `train`, only if there is a violation
     report: Path | None = None
     confidential_report: Path | None = None
+
+    @property
+    def is_exact(self) -> bool:
+        return not (self.federation and self.federation.role == "coordinator")
 
     @property
     def task(self) -> Task:
@@ -68,7 +75,7 @@ class Run:
     @property
     def warnings(self) -> list[str]:
         """On the model's quality."""
-        return list(warnings_on(self.task, self.scores[0]))
+        return list(warnings_on(self.task, self.scores[0], is_noisy=not self.is_exact))
 
     @property
     def epsilon(self) -> float:

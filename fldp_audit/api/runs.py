@@ -7,25 +7,27 @@ win over it.
 import atexit
 import shutil
 import tempfile
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Self, Unpack
 
 from fldp_audit.api import training
 from fldp_audit.api.cohorts import refuse_unaffordable
 from fldp_audit.api.describing import described_model
 from fldp_audit.api.results import Preview, Run
-from fldp_audit.api.simulation import Simulation
+from fldp_audit.api.simulation import Simulation, stored_study
 from fldp_audit.api.upgrading import opened_for_writing, rewrite_reports
 from fldp_audit.common.errors import Refusal
 from fldp_audit.common.progress import Progress, quiet
 from fldp_audit.data.dataset import Dataset
 from fldp_audit.findings import Audit
 from fldp_audit.models import Factory
+from fldp_audit.models.architecture import Architecture
 from fldp_audit.models.own_loss import Loss
+from fldp_audit.privacy.counts_planning import held_out_units
 from fldp_audit.privacy.ledger import Guarantee, Ledger
+from fldp_audit.scoring.metrics import Scores
 from fldp_audit.store.contents import MEASUREMENTS, OUTCOME
 from fldp_audit.store.folder import RunFolder
 from fldp_audit.store.shared import holds_run
@@ -43,16 +45,86 @@ def _folder_for(out: str | Path | None) -> Path:
     return Path(out)
 
 
-def _guarantees(ledger: Ledger, simulation: Simulation) -> list[Guarantee]:
-    published = (account.client for account in ledger.accounts)
-    own_name = dict(zip(published, simulation.holdings.names, strict=True))
+def _guarantees(ledger: Ledger, simulation: Simulation | None) -> list[Guarantee]:
+    published = [account.client for account in ledger.accounts]
+    own_name = dict(
+        zip(published, simulation.holdings.names if simulation else published, strict=True)
+    )
     return [replace(each, client=own_name[each.client]) for each in ledger.guarantees()]
 
 
-def vet_audit(options: AuditOptions, dataset: Dataset) -> None:
+def vet_audit(options: AuditOptions, dataset: Dataset | None) -> None:
     from fldp_audit.auditing.referee import Referee  # slow to import, and `train` does without
 
     Referee(options, dataset)
+
+
+class _Opened(NamedTuple):
+    """A run with what its folder's owner has. A coordinator has no simulation, since it has no rows."""
+
+    folder: RunFolder
+    study: Study
+    architecture: Architecture
+    simulation: Simulation | None
+
+    @classmethod
+    def with_rows(cls, folder: RunFolder, simulation: Simulation, progress: Progress) -> Self:
+        simulation.encode_once(folder, progress)
+        return cls(folder, simulation.study, simulation.architecture, simulation)
+
+    @classmethod
+    def again(cls, folder: RunFolder, progress: Progress, **moved: Any) -> Self:
+        about = folder.shared.manifest.description
+        if not about.holds_rows:
+            study = stored_study(folder, **moved)
+            return cls(
+                folder,
+                study,
+                Architecture(study.model, folder.shared.manifest.schema, study.split.seed),
+                None,
+            )
+        if about.site is None:
+            return cls.with_rows(folder, Simulation.reopen(folder, **moved), progress)
+        from fldp_audit.api.federated.site_rows import reopen_at_site
+
+        return cls.with_rows(folder, reopen_at_site(folder, **moved), progress)
+
+
+def _scores(folder: RunFolder) -> list[Scores]:
+    manifest = folder.shared.manifest
+    if manifest.description.holds_rows:
+        measured = folder.measured.read(MEASUREMENTS)
+        return list(measured.scorecard or [measured.overall(manifest.schema.task.headline)])
+    from fldp_audit.reporting.report import published_scores
+
+    found = published_scores(manifest.schema, manifest.plan, folder.shared.read(OUTCOME))
+    return found or [Scores("", "All", held_out_units(manifest.schema), {})]
+
+
+def _finish_training(opened: _Opened, asked: Study, progress: Progress, *, audits: bool) -> None:
+    folder, stored, _, simulation = opened
+    patience = asked.given.get("patience", stored.runtime.patience)
+    with folder.locked():
+        if folder.shared.is_finished:
+            return
+        if simulation is None:
+            from fldp_audit.api.federated.coordinating import resume_across_sites
+
+            resume_across_sites(
+                folder,
+                opened.architecture,
+                asked.runtime.coordinator or stored.runtime.coordinator,
+                patience,
+                progress,
+            )
+        elif folder.shared.manifest.description.federation:
+            from fldp_audit.api.federated.one_machine import train_on_one_machine
+
+            train_on_one_machine(
+                folder, simulation, progress, patience, asked.audit if audits else None
+            )
+        else:
+            training.train_to_the_end(folder, simulation, progress)
 
 
 def _train(
@@ -62,39 +134,45 @@ def _train(
     *,
     resume: bool,
     dataset: Dataset | None = None,
-    vet: Callable[[Dataset], None] | None = None,
-) -> tuple[RunFolder, Simulation, Run]:
-    edited = False
+    audits: bool = False,
+) -> tuple[_Opened, Run]:
+    edited, vet = False, partial(vet_audit, study.audit) if audits else None
+    moved = {"data": study.data.data, "model": study.model.model, "loss": study.model.loss}
     if resume and holds_run(out):
         folder = opened_for_writing(out)
+        if folder.shared.manifest.description.site is not None:
+            raise Refusal(
+                f"{out} is a site's part of a study, which only its coordinator can resume."
+            )
         training.refuse_changes(folder, study)
         with folder.locked():
-            simulation = Simulation.reopen(
-                folder, data=study.data.data, model=study.model.model, loss=study.model.loss
-            )
+            opened = _Opened.again(folder, progress, **moved)
             edited = training.update_disclosure(folder, study)
+    elif study.runtime.coordinator is not None:
+        from fldp_audit.api.federated.coordinating import run_across_sites
+
+        vet_audit(study.audit, None)
+        opened = _Opened.again(run_across_sites(study, out, progress), progress)
     elif resume and study.data.data is None:
         raise Refusal(f"There is no run in {out} to resume. Repeat the first command.")
     else:
-        folder, simulation = training.begin(study, out, dataset, vet)
-    simulation.encode_once(folder, progress)
-    with folder.locked():
-        if not folder.shared.is_finished:
-            training.train_to_the_end(folder, simulation, progress)
+        opened = _Opened.with_rows(*training.begin(study, out, dataset, vet), progress)
+    _finish_training(opened, study, progress, audits=audits)
+    folder, simulation = opened.folder, opened.simulation
     if edited and (out / "report.html").exists():
         rewrite_reports(folder)
     shared, standing = folder.shared, folder.shared.standing_audit()
-    released = described_model(folder, simulation, anew=edited)
-    measured = folder.measured.read(MEASUREMENTS)
+    rows = simulation.holdings.dataset if simulation else None
     result = Run(
         folder=folder.path,
-        scores=list(measured.scorecard or [measured.overall(released.schema.task.headline)]),
+        released=described_model(folder, opened.study, opened.architecture, rows, anew=edited),
+        scores=_scores(folder),
         guarantees=_guarantees(shared.final_ledger(), simulation),
         plan=shared.manifest.plan,
-        released=released,
+        federation=shared.manifest.description.federation,
         audit=standing if standing and standing.problems else None,
     )
-    return folder, simulation, result
+    return opened, result
 
 
 def run_study(
@@ -107,13 +185,13 @@ def run_study(
 ) -> Run:
     from fldp_audit.api.auditing import audit_folder
 
-    vet = partial(vet_audit, study.audit)
-    folder, simulation, result = _train(
-        study, out, progress, resume=resume, dataset=dataset, vet=vet
-    )
+    opened, result = _train(study, out, progress, resume=resume, dataset=dataset, audits=True)
+    folder, stored, architecture, simulation = opened
     if (found := folder.whole_audit()) is None:
-        options = study if study.data.data is not None else Study.of(simulation.study, study.given)
-        found = audit_folder(folder, simulation, options.audit, progress, cheap_baselines=True)
+        options = study if study.data.data is not None else Study.of(stored, study.given)
+        found = audit_folder(
+            folder, architecture, simulation, options.audit, progress, cheap_baselines=True
+        )
     report, confidential = rewrite_reports(folder)
     return replace(result, audit=found, report=report, confidential_report=confidential)
 
@@ -125,10 +203,15 @@ def check(study: StudySource = None, /, **options: Unpack[StudyKeywords]) -> Pre
     >>> check(data="digits", clients=3, epsilon=3).plan.rounds
     200
     """
-    simulation = Simulation.prepare(Study.of(study, options))
+    if (chosen := Study.of(study, options)).runtime.coordinator is not None:
+        raise Refusal(
+            "A coordinator has no rows to check. Each site checks its own when it approves the study."
+        )
+    simulation = Simulation.prepare(chosen)
     plan, schema, split = simulation.plan(), simulation.schema, simulation.holdings.split
     vet_audit(simulation.study.audit, simulation.holdings.dataset)
     simulation.vet_model()
+    training.refuse_unfit_for_one_machine(simulation)
     refuse_unaffordable(simulation.study.privacy.cohort, [plan])
     return Preview(
         plan=plan,
@@ -159,7 +242,7 @@ def train(
 
     >>> train(data="digits", clients=3, epsilon=3, out="runs/digits").accuracy  # doctest: +SKIP
     """
-    return _train(Study.of(study, options), _folder_for(out), progress, resume=resume)[2]
+    return _train(Study.of(study, options), _folder_for(out), progress, resume=resume)[1]
 
 
 @spelled_out
@@ -199,8 +282,9 @@ def audit(
         raise Refusal(f"{flag(name)} is no option of an audit.")
     chosen, opened = Study.of(None, options).audit, opened_for_writing(folder)
     opened.shared.read(OUTCOME)
-    simulation = Simulation.reopen(opened, data=data, model=model, loss=loss)
-    simulation.encode_once(opened, progress)
-    found = audit_folder(opened, simulation, chosen, progress)
+    *_, architecture, simulation = _Opened.again(
+        opened, progress, data=data, model=model, loss=loss
+    )
+    found = audit_folder(opened, architecture, simulation, chosen, progress)
     rewrite_reports(opened)  # older ones would show an outdated verdict
     return found

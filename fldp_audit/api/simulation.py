@@ -29,28 +29,26 @@ from fldp_audit.data.split import split
 from fldp_audit.models import BUILT_IN, is_image
 from fldp_audit.models.architecture import Architecture
 from fldp_audit.models.own_loss import loss_name
-from fldp_audit.privacy.defaults import defaults_for
+from fldp_audit.privacy.defaults import default_model, defaults_for
 from fldp_audit.privacy.plan import Earlier, Plan
 from fldp_audit.privacy.planning import make_plan
 from fldp_audit.privacy.units import UNITS, choose_unit
-from fldp_audit.schema import Classification, Schema
+from fldp_audit.schema import Schema
 from fldp_audit.store.contents import MANIFEST, MODEL_FILE, ORIGIN, START_FILE, Manifest, Origin
 from fldp_audit.store.folder import RunFolder
 from fldp_audit.study import ModelOptions, Study, name_key
+from fldp_audit.study.options import CODE
 
 logger = logging.getLogger(__name__)
 
 _ROWS_TRIED = 64
 
 
-_CODE = "model", "loss"  # the options that may name a function in a file
-
-
 def _is_in_file(code: object) -> bool:
     return isinstance(code, str) and code not in BUILT_IN and ":" in code
 
 
-def _code_fingerprint(options: ModelOptions) -> str:
+def code_fingerprint(options: ModelOptions) -> str:
     files = (user_code.locate(e)[0] for e in (options.model, options.loss) if _is_in_file(e))
     return "".join(hashlib.sha256(each.read_bytes()).hexdigest() for each in files)
 
@@ -59,7 +57,7 @@ def with_absolute_paths(study: Study) -> Study:
     paths, settings = {}, study.settings()
     if isinstance(study.data.data, str | Path) and not study.data.is_built_in:
         paths["data"] = str(Path(study.data.data).expanduser().resolve())
-    for name in (name for name in _CODE if _is_in_file(settings[name])):
+    for name in (name for name in CODE if _is_in_file(settings[name])):
         paths[name] = "{}:{}".format(*user_code.locate(settings[name]))
     for name in (
         name
@@ -67,28 +65,28 @@ def with_absolute_paths(study: Study) -> Study:
         if settings[name] and Path(settings[name]).is_dir()
     ):
         paths[name] = str(Path(settings[name]).resolve())
-    if study.privacy.cohort:
-        paths["cohort"] = str(Path(study.privacy.cohort).expanduser().resolve())
+    for name in (name for name in ("cohort", "coordinator") if settings[name]):
+        paths[name] = str(Path(settings[name]).expanduser().resolve())
     return Study.of(study, paths)
 
 
 def storable(settings: dict[str, Any]) -> dict[str, Any]:
     """Data and functions that live in memory are not stored."""
-    in_memory = [name for name in ("data", *_CODE) if not isinstance(settings.get(name), str)]
+    in_memory = [name for name in ("data", *CODE) if not isinstance(settings.get(name), str)]
     return {name: value for name, value in settings.items() if name not in in_memory}
 
 
-def load_data(study: Study) -> Dataset:
+def load_data(study: Study, *, as_declared: bool = False) -> Dataset:
     """Unless a model is named, images go through scattering."""
     model = study.model.model
     built_in = model is None or (isinstance(model, str) and model in BUILT_IN)
-    dataset = loading.load(study.data, built_in_model=built_in)
+    dataset = loading.load(study.data, built_in_model=built_in, as_declared=as_declared)
     if model is None and not dataset.embedded and is_image(dataset.record_shape):
         return with_encoders(dataset, "scattering")
     return dataset
 
 
-def _deal(
+def deal(
     study: Study, dataset: Dataset, shuffle_key: str | None, *, by_rows: bool = False
 ) -> Holdings:
     if study.model.device == "cuda" and not torch.cuda.is_available():
@@ -150,6 +148,24 @@ def _refuse_other_columns(dataset: Dataset, schema: Schema) -> None:
             )
 
 
+def stored_study(folder: RunFolder, **moved: Any) -> Study:
+    """As the run began. `data`, `model` and `loss` stand in for what was in memory or has moved."""
+    origin, manifest = folder.private.read(ORIGIN), folder.shared.manifest
+    given = {name: each for name, each in moved.items() if each is not None}
+    study, own_loss = Study(**origin.settings | given), manifest.schema.task.own_loss
+    lacks_data = study.data.data is None and manifest.description.holds_rows
+    if lacks_data or study.model.model is None or (own_loss and not study.model.loss):
+        raise Refusal(
+            "This run's data, model or loss was passed from Python. Pass it again, as data=,"
+            " model= or loss=."
+        )
+    if code_fingerprint(study.model) != origin.model_fingerprint or (
+        study.model.loss and not own_loss
+    ):
+        raise Refusal("The model's file or the loss has changed since this run was trained.")
+    return study
+
+
 @dataclass(frozen=True)
 class Simulation:
     """The data's owner has this. Sites get the holdings, and the server only the schema."""
@@ -164,7 +180,7 @@ class Simulation:
         return self.architecture.schema
 
     @classmethod
-    def _of(
+    def of(
         cls,
         study: Study,
         holdings: Holdings,
@@ -172,9 +188,10 @@ class Simulation:
         start: Mapping[str, Tensor] | None,
         earlier: Earlier | None = None,
     ) -> Self:
-        linear = "logreg" if isinstance(schema.task, Classification) else "linear"
         encoder = study.data.encoder or (schema.encoder and schema.encoder.name)
-        study = Study.of(study, {"model": study.model.model or linear, "encoder": encoder})
+        study = Study.of(
+            study, {"model": study.model.model or default_model(schema), "encoder": encoder}
+        )
         codes = {IMAGES: schema.encoder} | {code.name: code.encoder for code in schema.columns}
         for name in codes.keys() | holdings.dataset.embedded.keys():
             if embedded := holdings.dataset.embedded.get(name):
@@ -192,16 +209,16 @@ class Simulation:
         dataset = load_data(study) if dataset is None or before else dataset
         protects = study.privacy.makes_claim and not study.data.is_public
         is_shuffled = protects and dataset.is_ordered_by_label
-        holdings = _deal(study, dataset, secrets.token_hex(16) if is_shuffled else None)
+        holdings = deal(study, dataset, secrets.token_hex(16) if is_shuffled else None)
         if study.privacy.cohort is not None:
             refuse_unchargeable(study, holdings)
         schema = agree_schema(holdings, study.data, study.split, protects=protects)
         schema = replace(schema, task=replace(schema.task, own_loss=loss_name(study.model.loss)))
         logger.info("Read %d rows for %d clients.", len(holdings.dataset), holdings.clients)
         if not before:
-            return cls._of(study, holdings, schema, None)
+            return cls.of(study, holdings, schema, None)
         schema = before.schema(schema, dataset)
-        return cls._of(
+        return cls.of(
             study,
             holdings,
             schema,
@@ -211,25 +228,10 @@ class Simulation:
 
     @classmethod
     def reopen(cls, folder: RunFolder, **moved: Any) -> Self:
-        """As the run began. `data`, `model` and `loss` stand in for what was in memory or has moved."""
         origin, manifest = folder.private.read(ORIGIN), folder.shared.manifest
-        given = {name: each for name, each in moved.items() if each is not None}
-        study, schema = Study(**origin.settings | given), manifest.schema
-        if (
-            study.data.data is None
-            or study.model.model is None
-            or (schema.task.own_loss and not study.model.loss)
-        ):
-            raise Refusal(
-                "This run's data, model or loss was passed from Python. Pass it again, as data=,"
-                " model= or loss=."
-            )
-        if _code_fingerprint(study.model) != origin.model_fingerprint or (
-            study.model.loss and not schema.task.own_loss
-        ):
-            raise Refusal("The model's file or the loss has changed since this run was trained.")
+        study, schema = stored_study(folder, **moved), manifest.schema
         dataset = _trained_rows(study, origin, manifest)
-        holdings = _deal(
+        holdings = deal(
             study, dataset, origin.shuffle_key, by_rows=manifest.description.first_format == 1
         )
         _refuse_other_columns(dataset, schema)
@@ -244,7 +246,7 @@ class Simulation:
             )
             folder.shared.write(MANIFEST, replace(manifest, schema=schema))
         start = folder.shared.read_tensors(START_FILE) if manifest.plan.earlier else None
-        return cls._of(study, holdings, schema, start)
+        return cls.of(study, holdings, schema, start)
 
     def encode_once(self, folder: RunFolder, progress: Progress) -> None:
         """Encoders then show their progress, and keep their features with the run."""
@@ -264,7 +266,7 @@ class Simulation:
             storable(with_absolute_paths(self.study).settings()),
             self.holdings.dataset.fingerprint(),
             self.holdings.split.fingerprint(),
-            _code_fingerprint(self.study.model),
+            code_fingerprint(self.study.model),
             shuffle_key=self.holdings.split.shuffle_key,
         )
 

@@ -60,8 +60,9 @@ def _columns(kinds: dict[str, str | None]) -> str:
     for name, kind in kinds.items():
         if kind is None:
             tables.append(f'# [columns.{_toml(name)}]\n# kind = "..."\n')
-        elif hint := _COLUMN_HINTS.get(kind):
-            tables.append(f"[columns.{_toml(name)}]\nkind = {_toml(kind)}\n{hint}\n")
+        else:
+            hint = _COLUMN_HINTS.get(kind, "")
+            tables.append(f"[columns.{_toml(name)}]\nkind = {_toml(kind)}\n{hint}".strip() + "\n")
     return _COLUMNS_NOTE + "\n" + "\n".join(tables)
 
 

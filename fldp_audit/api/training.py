@@ -1,4 +1,4 @@
-"""The simulated runtime: one study trained into a run folder, from wherever it had got to."""
+"""One study trained into a run folder, from wherever it had got to."""
 
 import logging
 import platform
@@ -7,13 +7,16 @@ from dataclasses import replace
 from datetime import date
 from importlib.metadata import version
 from pathlib import Path, PurePath
+from typing import NamedTuple
 from uuid import uuid4
+
+from torch import Tensor, nn
 
 from fldp_audit.api.cohorts import charging, mark_finished
 from fldp_audit.api.continuation import Continuation
 from fldp_audit.api.owners_log import OwnersLog
 from fldp_audit.api.simulation import Simulation, storable, with_absolute_paths
-from fldp_audit.api.witnessing import publish
+from fldp_audit.api.witnessing import is_witnessed, publish
 from fldp_audit.common import serial
 from fldp_audit.common.errors import Refusal
 from fldp_audit.common.progress import Progress
@@ -21,6 +24,11 @@ from fldp_audit.data.dataset import Dataset
 from fldp_audit.data.earlier_readings import is_earlier
 from fldp_audit.data.embedding import public_name
 from fldp_audit.federation.coordinator import Coordinator
+from fldp_audit.flower import require_flower
+from fldp_audit.models.architecture import Architecture
+from fldp_audit.network.parties import refuse_odd_name
+from fldp_audit.network.proposals import refuse_unfit
+from fldp_audit.network.protocol import refuse_too_large
 from fldp_audit.privacy.ledger import Ledger
 from fldp_audit.privacy.plan import Plan
 from fldp_audit.sites.site import Site
@@ -29,6 +37,7 @@ from fldp_audit.store.contents import (
     MEASUREMENTS,
     ORIGIN,
     Description,
+    Federation,
     Manifest,
     Outcome,
 )
@@ -40,6 +49,7 @@ from fldp_audit.witness.witness import Witness
 
 logger = logging.getLogger(__name__)
 
+MOST_SITES_ON_ONE_MACHINE = 32
 _PACKAGES = "fldp-audit", "torch", "numpy", "scipy", "opacus", "prv-accountant", "scikit-learn"
 
 
@@ -47,15 +57,20 @@ def model_name(model: object) -> str:
     return PurePath(model).name if isinstance(model, str) else "a model from Python"
 
 
-def _describe(study: Study) -> Description:
+def describe(study: Study) -> Description:
     flags = {each.name for part in TRAINING_PARTS for each in part.flags()}
-    flags -= {"data", "model", "ignore_file"}  # an ignored file's name may be a patient's
+    flags -= {
+        "data",
+        "model",
+        "ignore_file",
+        "patience",
+    }  # an ignored file's name may be a patient's
     # A switch that is off, or a list that is empty, has no form on the command line.
     shown = {k: v for k, v in study.given.items() if k in flags and v is not False and v != ()}
     # A path is cut to its last part, and a function in memory has no form on the command line.
     shown |= {
         k: PurePath(shown[k]).name
-        for k in shown.keys() & {"loss", "start_from", "cohort"}
+        for k in shown.keys() & {"loss", "start_from", "cohort", "coordinator"}
         if isinstance(shown[k], str)
     }
     shown = {
@@ -69,9 +84,25 @@ def _describe(study: Study) -> Description:
         model=model_name(study.model.model),
         options=serial.plain(shown),
         disclosure=study.disclosure,
+        federation=Federation("owner") if study.runtime.is_real else None,
         versions={"python": platform.python_version()}
         | {name: version(name) for name in _PACKAGES},
     )
+
+
+def refuse_unfit_for_one_machine(simulation: Simulation) -> None:
+    if not simulation.study.runtime.is_real:
+        return
+    require_flower()
+    refuse_unfit(simulation.study)
+    if (sites := len(simulation.schema.clients)) > MOST_SITES_ON_ONE_MACHINE:
+        raise Refusal(
+            f"--runtime flower starts two processes for each site, and so takes at most"
+            f" {MOST_SITES_ON_ONE_MACHINE} sites, not {sites:,}."
+        )
+    refuse_too_large(simulation.architecture.trainer(simulation.schema.encoding).layout.size)
+    for client in simulation.schema.clients:
+        refuse_odd_name(client.name)
 
 
 def begin(
@@ -90,10 +121,15 @@ def begin(
     if vet:
         vet(simulation.holdings.dataset)
     simulation.vet_model()
+    if study.runtime.is_real and amend:
+        raise Refusal(
+            "--total-epsilon is for the simulation. Across sites, each one's cap covers all trials."
+        )
+    refuse_unfit_for_one_machine(simulation)
     if remarks and not study.data.is_built_in:
         for remark in simulation.review().remarks:
             logger.warning("%s", remark)
-    manifest = Manifest(_describe(simulation.study), simulation.schema, plan)
+    manifest = Manifest(describe(simulation.study), simulation.schema, plan)
     with charging(study.privacy.cohort, manifest, out):
         folder = RunFolder.create(out, manifest, simulation.origin(), simulation.architecture.start)
     return folder, simulation
@@ -106,11 +142,17 @@ def refuse_changes(folder: RunFolder, asked: Study, *, whole: bool = False) -> N
     asked = with_absolute_paths(asked)
     stored = folder.private.read(ORIGIN).settings
     before = serial.plain(Study(**stored).settings())
-    free = {"data", "disclosure", *AuditOptions.names()}
+    free = {"data", "disclosure", "patience", "coordinator", *AuditOptions.names()}
     if asked.model.model is None and asked.data.encoder is None:  # both were left to the rule
         free.add("encoder")
     if is_earlier(stored):  # it read such files without being told
         free |= {"encoding", "files", "ignore_file", "keep"}
+    about = folder.shared.manifest.description
+    before["runtime"] = "flower" if about.federation else "simulation"
+    if asked.runtime.runtime is None:
+        free.add("runtime")
+    if asked.runtime.coordinator and about.holds_rows:
+        free.remove("coordinator")
     now = serial.plain(storable(asked.settings() if whole else asked.given))
     for name in sorted(now.keys() - free):
         if now[name] != before[name]:
@@ -130,41 +172,63 @@ def update_disclosure(folder: RunFolder, asked: Study) -> bool:
     return True
 
 
+class Trained(NamedTuple):
+    ledger: Ledger
+    model: nn.Module
+    outcome: Outcome
+    weights: Tensor
+
+
+def conduct(
+    coordinator: Coordinator,
+    journal: Journal,
+    architecture: Architecture,
+    progress: Progress,
+    log: OwnersLog | None,
+) -> Trained:
+    """Guarantee: the result is what the coordinator made of the sites' releases, and the ledger."""
+    plan, encoding = coordinator.plan, coordinator.preprocess()
+    initial = architecture.initial_weights(encoding).cpu()
+    done, weights = coordinator.progress(initial)
+    if len(weights) != len(initial):
+        raise Refusal("The model has changed since this run was trained.")
+    if log:
+        log.begin(journal, encoding)
+    progress("Training", done, plan.rounds, log.note if log else "")
+    for finished in coordinator.train(encoding, initial):
+        weights = finished.after
+        if log:
+            log.record(finished)
+        progress("Training", finished.number + 1, plan.rounds, log.note if log else "")
+    tallies = coordinator.evaluate(encoding, weights)
+    outcome = Outcome(
+        encoding.columns,
+        len(weights),
+        None if tallies is None else tallies.tolist(),
+        label=encoding.label,
+        scaling=encoding.scaling,
+        clip_norms=tuple(coordinator.clip_norms),
+    )
+    return Trained(
+        Ledger.of(plan, journal.totals()), architecture.build(encoding, weights), outcome, weights
+    )
+
+
 def train_to_the_end(folder: RunFolder, simulation: Simulation, progress: Progress) -> None:
-    """Guarantee: `shared/` gets only what the coordinator made of the site's releases, and the ledger."""
+    """In the simulation."""
     plan, architecture = folder.shared.manifest.plan, simulation.architecture
     with charging(simulation.study.privacy.cohort, folder.shared.manifest, folder.path):
         pass  # a crash may have come between making the folder and paying for it
     with Journal.opened(folder.private.path) as journal:
         site = Site(plan, plan.everyone, simulation.holdings, architecture, journal)
         coordinator = Coordinator(plan, simulation.schema, lambda ask: [site.answer(ask)], journal)
-        if plan.witness_delta and Ledger.forecast(plan).is_private:
+        if is_witnessed(plan):
             site.witness = Witness(plan, simulation.holdings, architecture, journal)
             coordinator.on_pooled = site.witness.pooled
             coordinator.server.on_noise = site.witness.server_added
-        encoding = coordinator.preprocess()
-        initial = architecture.initial_weights(encoding).cpu()
-        done, weights = coordinator.progress(initial)
-        if len(weights) != len(initial):
-            raise Refusal("The model has changed since this run was trained.")
-        log = OwnersLog(folder, journal, simulation, plan, encoding)
-        site.listener = log.transcript
-        progress("Training", done, plan.rounds, log.note)
-        for finished in coordinator.train(encoding, initial):
-            weights = finished.after
-            log.record(finished)
-            progress("Training", finished.number + 1, plan.rounds, log.note)
-        tallies = coordinator.evaluate(encoding, weights)
-        ledger = Ledger.of(plan, journal.totals())
-        outcome = Outcome(
-            encoding.columns,
-            len(weights),
-            None if tallies is None else tallies.tolist(),
-            label=encoding.label,
-            scaling=encoding.scaling,
-            clip_norms=tuple(coordinator.clip_norms),
-        )
-        model = architecture.build(encoding, weights)
+        log = OwnersLog(folder, simulation)
+        site.listener = log.hear
+        ledger, model, outcome, weights = conduct(coordinator, journal, architecture, progress, log)
         seen = site.witness.conclude(ledger, model, outcome) if site.witness else None
     folder.measured.write(MEASUREMENTS, log.finished(weights))
     publish(folder.shared, ledger, model, outcome, seen)

@@ -39,15 +39,22 @@ _GRACE_SECONDS, _LONG_RUN_SECONDS = 4.0, 0.7
 class Referee:
     """Refuses an audit that could not be run, before any time is spent."""
 
-    def __init__(self, options: AuditOptions, dataset: Dataset) -> None:
+    def __init__(self, options: AuditOptions, dataset: Dataset | None) -> None:
         games = [game(options) for game in GAMES]
         known = [name for game in games for name in game.names]
         for name in sorted(set(options.attack) - set(known)):
             raise unknown("attack", name, known)
         self._options, self._games = options, [game for game in games if game.is_requested]
         self._on_real_rows = [game for game in self._games if isinstance(game, RealRowGame)]
-        for game in self._on_real_rows:
-            game.check(dataset)
+        self._notes = []
+        if dataset:
+            for game in self._on_real_rows:
+                game.check(dataset)
+        elif self._on_real_rows:
+            self._games = [game for game in self._games if game not in self._on_real_rows]
+            self._notes.append(
+                "Attacks on real rows run at each site, and their results stay there."
+            )
         self._seconds = options.audit_seconds or (
             _THOROUGH_SECONDS if options.thorough else _SECONDS
         )
@@ -86,7 +93,7 @@ class Referee:
         self._deadline = time.monotonic() + (self._options.audit_seconds or math.inf)
         rounds_alone = run.plan.rounds * overhead_of_a_round(1)
         self._grace = _GRACE_SECONDS if rounds_alone < _LONG_RUN_SECONDS else 0.0
-        result = Result()
+        result = Result(skipped=list(self._notes))
         for game in (each for each in self._games if each not in self._on_real_rows):
             result.add(self._play(game, run, self._seconds, workers, progress))
         found = Audit(findings=result.findings, checks=result.checks, skipped=result.skipped)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fldp_audit.store.balances import Balance
 
 
-def _show(balance: "Balance") -> None:
+def show_balance(balance: "Balance", *, with_runs: bool = True) -> None:
     from fldp_audit.cli.terminal import say, show_table
 
     rows = [
@@ -27,7 +27,7 @@ def _show(balance: "Balance") -> None:
         ]
         for each in balance.runs
     ]
-    if rows:
+    if rows and with_runs:
         show_table(["Day", "Folder", "Run", "Trust", "ε alone", "ε so far"], rows, left=range(4))
     say(
         f"Spent: ε = {rounded_up(balance.epsilon)} of {balance.cap:g}, at δ = {balance.delta:g}."
@@ -59,7 +59,7 @@ def init(file: Path, epsilon: float, delta: float) -> Answer:
     from fldp_audit.store.balances import init_cohort
 
     balance = init_cohort(file, epsilon=epsilon, delta=delta)
-    return Answer(balance, lambda: _show(balance))
+    return Answer(balance, lambda: show_balance(balance))
 
 
 @command
@@ -69,7 +69,7 @@ def show(file: Path) -> Answer:
     from fldp_audit.store.balances import show_cohort
 
     balance = show_cohort(file)
-    return Answer(balance, lambda: _show(balance))
+    return Answer(balance, lambda: show_balance(balance))
 
 
 cohort = click.Group(

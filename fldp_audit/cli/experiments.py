@@ -19,6 +19,7 @@ _EXPERIMENTS = {
     "validity": "validity",
     "accounting-speed": "benchmarks.accounting",
     "training-speed": "benchmarks.training",
+    "flower-speed": "benchmarks.flower",
 }
 
 

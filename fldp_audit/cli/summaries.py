@@ -129,9 +129,17 @@ def show_reports(folder: Path) -> None:
 
 
 def show_scores(run: "Run") -> None:
-    for table in metrics_table(run.scores[0]), parts_table(run.scores):
+    for table in (
+        metrics_table(run.scores[0]),
+        parts_table(run.scores, with_intervals=not run.is_exact),
+    ):
         if table.rows:
             show_table(table.header, table.rows)
+    if not run.is_exact:
+        say(
+            "These figures come from the sites' noisy counts. Each site has its own exact ones.",
+            "dim",
+        )
     for warning in run.warnings:
         say(warning, "bold yellow")
 

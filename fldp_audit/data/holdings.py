@@ -32,6 +32,24 @@ class Holdings:
         """The clients as their owner knows them. The schema says what they are called in public."""
         return self.split.names or [numbered(client) for client in range(self.clients)]
 
+    def as_client(self, client: int, names: list[str]) -> "Holdings":
+        """These rows of a single client as that one among the named, of whom the others have none here."""
+        (own,), split = self.split.members, self.split
+        members = [own if k == client else own[:0] for k in range(len(names))]
+        split = replace(split, names=names, client_of=split.client_of + client, members=members)
+        return Holdings(self.dataset, split, self.unit, self.device)
+
+    def only(self, client: int) -> "Holdings":
+        """The inverse of `as_client`."""
+        split = self.split
+        split = replace(
+            split,
+            names=[self.names[client]],
+            client_of=split.client_of - client,
+            members=[split.members[client]],
+        )
+        return Holdings(self.dataset, split, self.unit, self.device)
+
     @cached_property
     def owner_of(self) -> Indices:
         """A test set of its own does not say whose its rows are, unless each is its own unit."""

@@ -15,6 +15,7 @@ from fldp_audit.data.dataset import Dataset, check_bytes
 from fldp_audit.data.embedding import with_encoders
 from fldp_audit.data.image_dataset import dataset_of_images
 from fldp_audit.data.image_folders import holds_images
+from fldp_audit.data.tables import declared
 from fldp_audit.data.tables.cells import Cells, stack
 from fldp_audit.data.tables.files import KINDS, PAPERS, is_table, read_tables
 from fldp_audit.data.tables.frames import of_frame
@@ -122,7 +123,7 @@ def is_image_folder(options: DataOptions) -> bool:
     return not any(is_table(each) and not PAPERS.fullmatch(each.name) for each in others)
 
 
-def _dataset(options: DataOptions, *, built_in_model: bool) -> Dataset:
+def _dataset(options: DataOptions, *, built_in_model: bool, as_declared: bool) -> Dataset:
     if options.is_built_in:
         return BUILT_IN[options.data](options)
     if is_image_folder(options):
@@ -133,12 +134,18 @@ def _dataset(options: DataOptions, *, built_in_model: bool) -> Dataset:
         return arrays.dataset_of_arrays(
             content, options, built_in_model=built_in_model, as_is=as_is
         )
+    if as_declared:
+        content, options = declared.as_declared(content, options)
     dataset = dataset_of(content, options)
     del content
     pa.default_memory_pool().release_unused()  # the text of a large table is most of its memory
     return dataset
 
 
-def load(options: DataOptions, *, built_in_model: bool = True) -> Dataset:
+def load(
+    options: DataOptions, *, built_in_model: bool = True, as_declared: bool = False
+) -> Dataset:
     """Arrays reach a user's own model as they are, and are shaped and scaled for a built-in one."""
-    return with_encoders(_dataset(options, built_in_model=built_in_model), options.encoder)
+    return with_encoders(
+        _dataset(options, built_in_model=built_in_model, as_declared=as_declared), options.encoder
+    )

@@ -183,10 +183,13 @@ class Trainer:
         models: Indices,
         observer: StepObserver | None,
     ) -> Tensor:
+        """The updates. That of a single step is not a difference, which large weights would round."""
+
         def column(values: NDArray[np.float64]) -> Tensor:
             return torch.from_numpy(values.astype(np.float32)[:, None]).to(start.device)
 
         random, fewest_steps = SecureRandom(), int(cohort.steps.min())
+        is_one_step = cohort.steps.max() == 1
         weights = start.expand(len(cohort), -1).clone(memory_format=torch.contiguous_format)
         velocity = torch.zeros_like(weights) if recipe.momentum or recipe.is_adam else None
         square = torch.zeros_like(weights) if recipe.is_adam else None
@@ -226,11 +229,14 @@ class Trainer:
                     )
                 elif velocity is not None:
                     direction = torch.add(direction, velocity, alpha=recipe.momentum, out=velocity)
-                weights.addcmul_(direction, step_sizes)
+                if is_one_step:
+                    torch.mul(direction, step_sizes, out=weights)
+                else:
+                    weights.addcmul_(direction, step_sizes)
         self._idle.append(backend)
-        return weights
+        return weights if is_one_step else weights.sub_(start)
 
-    def train(
+    def updates(
         self,
         start: Tensor,
         records: Records,
@@ -238,9 +244,9 @@ class Trainer:
         recipe: Recipe,
         observer: StepObserver | None = None,
     ) -> Iterator[tuple[Indices, Tensor]]:
-        """Train from `start`, one vector or one for each model. Yields model numbers and weights.
+        """Train from `start`, one vector or one for each model. Yields model numbers and updates.
 
-        Guarantee: with a clip norm, model i's weights are a post-processing of
+        Guarantee: with a clip norm, model i's update is a post-processing of
         `SampledGaussian(sample_rates[i], noise_multipliers[i], steps[i])` on its units, for
         neighbours in which one unit is blanked. Assumes that `sizes` and `start` are public.
         """
@@ -261,18 +267,6 @@ class Trainer:
         # would shift those of all later records, and change their gradients too.
         with torch_seeded(secrets.randbits(63)):
             yield from on_all_cores(work, stacks)
-
-    def updates(
-        self,
-        start: Tensor,
-        records: Records,
-        cohort: Cohort,
-        recipe: Recipe,
-        observer: StepObserver | None = None,
-    ) -> Iterator[tuple[Indices, Tensor]]:
-        """As `train`, but each model's weights less those that it started from."""
-        for models, weights in self.train(start, records, cohort, recipe, observer):
-            yield models, weights.sub_(start if start.ndim == 1 else select(start, models))
 
     def sum_without_dropout(
         self, weights: Tensor, batch: tuple[Tensor, ...], clip_norm: float

@@ -1,12 +1,14 @@
 """The ways in which preprocessing may ask a site to count one column. Each row falls in one bin."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Discriminator
 
 from fldp_audit.common.arrays import Indices
+from fldp_audit.common.serial import tag
 from fldp_audit.schema.codes import HASH_BUCKETS
 
 _POWERS = 4.0 ** np.arange(-12, 25)
@@ -20,6 +22,7 @@ class Buckets:
     """A category's hash buckets, which stand in for its names."""
 
     column: str
+    type: Literal["buckets"] = tag("buckets")
     size: ClassVar[int] = HASH_BUCKETS
 
     def bins(self, buckets: NDArray[np.number]) -> Indices:
@@ -31,6 +34,7 @@ class Magnitudes:
     """A number's sign and order of magnitude. The last bin is for missing values."""
 
     column: str
+    type: Literal["magnitudes"] = tag("magnitudes")
     size: ClassVar[int] = len(MAGNITUDE_EDGES)
 
     def bins(self, values: NDArray[np.number]) -> Indices:
@@ -44,6 +48,7 @@ class EvenBins:
 
     column: str
     range: tuple[float, float]
+    type: Literal["even-bins"] = tag("even-bins")
     size: ClassVar[int] = 13
 
     def bins(self, values: NDArray[np.number]) -> Indices:
@@ -52,4 +57,4 @@ class EvenBins:
         return np.asarray(np.nan_to_num(place, nan=parts), np.int64)
 
 
-Binning = Buckets | Magnitudes | EvenBins
+Binning = Annotated[Buckets | Magnitudes | EvenBins, Discriminator("type")]

@@ -60,8 +60,8 @@ class Coordinator:
     """
 
     def __init__(self, plan: Plan, schema: Schema, runtime: Runtime, saved: Checkpoints) -> None:
-        self._plan, self._schema, self._runtime, self._saved = plan, schema, runtime, saved
-        self.server = Server(plan)
+        self._schema, self._runtime, self._saved = schema, runtime, saved
+        self.plan, self.server = plan, Server(plan)
         self.on_pooled: Pooled | None = None
         self.clip_norms = saved_clip_norms(saved)
 
@@ -70,7 +70,7 @@ class Coordinator:
 
     def _count(self, counts: NoisyCounts, request: CountsRequest) -> tuple[Floats, float]:
         """The noisy counts of all clients, and the deviation of their noise."""
-        pooled = self._plan.counts_noise(counts).in_sum(len(self._plan.clients))
+        pooled = self.plan.counts_noise(counts).in_sum(len(self.plan.clients))
         total, noise_std = self._ask(request), counts.noise_std(pooled, request.histograms)
         noisy = self.server.pool(counts, total, request.histograms)
         if self.on_pooled:
@@ -80,14 +80,14 @@ class Coordinator:
     def _keep(self, name: str, step: int, content: bytes) -> None:
         """A result with the server's noise must outlive a crash, since the next request shows it."""
         self._saved.save(name, step, content)
-        if "server" in self._plan.trust.trusted:
+        if "server" in self.plan.trust.trusted:
             self._saved.sync()
 
     def preprocess(self) -> Encoding:
         """Every pass is made, even with nothing left to learn, so that the cost is known beforehand."""
-        passes = preprocessing.Passes(self._plan, self._schema)
+        passes = preprocessing.Passes(self.plan, self._schema)
         done, encoding = saved_encoding(self._saved) or (0, self._schema.encoding)
-        if counts := self._plan.preprocessing:
+        if counts := self.plan.preprocessing:
             for number in range(done, counts.passes):
                 logger.info("Preprocessing pass %d of %d.", number + 1, counts.passes)
                 request = passes.request(encoding, number)
@@ -97,7 +97,7 @@ class Coordinator:
 
     def progress(self, initial: Tensor) -> tuple[int, Tensor]:
         """How many rounds are done, and the weights after them."""
-        if not (saved := saved_progress(self._saved, self._plan)):
+        if not (saved := saved_progress(self._saved, self.plan)):
             return 0, initial
         self.server.state = saved.state
         return saved.rounds, saved.weights
@@ -111,13 +111,10 @@ class Coordinator:
 
     def _adapted_clip_norm(self, index: int, encoding: Encoding, weights: Tensor) -> float | None:
         """Makes the passes that are due before that round."""
-        plan, norms = self._plan, self.clip_norms
+        plan, norms = self.plan, self.clip_norms
         if not (clipping := plan.clipping):
             return None
-        while (
-            len(norms) < clipping.counts.passes
-            and clipping.round_of(len(norms), plan.rounds) <= index
-        ):
+        while len(norms) < plan.clipping_before(index).stop:
             number, norm = len(norms), norms[-1] if norms else plan.mechanism.clip_norm or 0.0
             noisy, _ = self._count(
                 clipping.counts, ClippingRequest(number, encoding, weights.numpy(), norm)
@@ -132,24 +129,22 @@ class Coordinator:
         """The rounds that are left. The server works on the CPU."""
         done, weights = self.progress(initial)
         self._stop_if_diverged(weights, done)
-        for index in range(done, self._plan.rounds):
+        for index in range(done, self.plan.rounds):
             before = averaged = weights
             clip_norm = self._adapted_clip_norm(index, encoding, weights)
-            if self._plan.is_released(index):
+            if self.plan.is_released(index):
                 total = self._ask(TrainingRequest(index, encoding, weights.numpy(), clip_norm))
                 weights = self.server.step(weights[None], torch.from_numpy(total)[None], index)[0]
                 averaged = self.server.averaged[0]
             else:
                 logger.info("Round %d lost too many clients, and is not released.", index + 1)
-            self._keep(
-                "training", index + 1, training_bytes(weights, self.server.state, self._plan)
-            )
+            self._keep("training", index + 1, training_bytes(weights, self.server.state, self.plan))
             self._stop_if_diverged(weights, index + 1)
             yield Round(index, before, weights, averaged)
 
     def evaluate(self, encoding: Encoding, weights: Tensor) -> Floats | None:
         """The noisy tallies of the held-out rows, if the plan pays for them. All is on disk after this."""
-        counts, tallies = self._plan.evaluation, None
+        counts, tallies = self.plan.evaluation, None
         if saved := self._saved.load("evaluation"):
             tallies = np.frombuffer(saved[1], "<f8")
         elif counts:

@@ -103,5 +103,5 @@ Request = CountsRequest | TrainingRequest
 class Release:
     """`values`, summed over the site's clients, with the event that each of them paid for it."""
 
-    values: NDArray[np.floating]
+    values: NDArray[np.floating] | NDArray[np.uint64]  # the latter is masked
     events: Mapping[int, Event]

@@ -46,6 +46,10 @@ class Moments:
         elif not encoding.encoder:  # pixels, which go from 0 to 1 and are seldom all bright
             self._square = self._width * (0.5 if self._norm else 1.0)
 
+    @property
+    def size(self) -> int:
+        return self._width + 1 + self._labels(np.zeros(1, np.int64)).size
+
     def _labels(self, labels: np.ndarray) -> Floats:
         if isinstance(self._task, Classification):
             return np.asarray(np.eye(self._task.outputs)[labels])

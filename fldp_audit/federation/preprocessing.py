@@ -26,7 +26,7 @@ from fldp_audit.schema.codes import HASHED_SLOTS, REACH, ColumnCode, Scaling
 
 Range = tuple[float, float]
 
-_MOST_CATEGORIES = 100
+MOST_CATEGORIES = 100
 # In standard deviations of the noise: the more bins are searched, the more a count must stand out.
 _CLEAR_AMONG_BUCKETS, _CLEAR_AMONG_MAGNITUDES, _CLEAR_ALONE, _CLEAR_IN_RANGE = 4, 3.3, 3, 2.5
 _CLEAR_BESIDE_PEAK = 2
@@ -42,7 +42,7 @@ _EVERYDAY = (_LOWER_EDGES >= 4.0**-4) & (_LOWER_EDGES <= 4.0**8)
 
 
 def _category_code(code: ColumnCode, counts: Floats, noise_std: float, total: float) -> ColumnCode:
-    common = np.argsort(-counts, kind="stable")[:_MOST_CATEGORIES]
+    common = np.argsort(-counts, kind="stable")[:MOST_CATEGORIES]
     common = common[
         counts[common] > max(_CLEAR_AMONG_BUCKETS * noise_std, _RAREST_CATEGORY * total)
     ]
@@ -130,9 +130,17 @@ class Passes:
         self._plan, self._schema, self._centring = plan, schema, plan.centring
         self._units = sum(client.units for client in plan.clients) / plan.sites_per_person
 
+    @property
+    def knots(self) -> int:
+        """The ends of a range count too."""
+        return self._centring.knots + 2 if self._centring and self._centring.knots else 0
+
+    def takes_means(self, number: int) -> bool:
+        counts, centring = self._plan.preprocessing, self._centring
+        return bool(counts and centring and centring.is_measured and number == counts.passes - 1)
+
     def _with_knots(self, encoding: Encoding) -> Encoding:
-        """The ends of a range count as knots too."""
-        knots = self._centring.knots + 2 if self._centring and self._centring.knots else 0
+        knots = self.knots
         return replace(
             encoding,
             columns=tuple(replace(c, knots=knots) if c.range else c for c in encoding.columns),
@@ -143,12 +151,7 @@ class Passes:
         return Moments(self._schema, encoding, self._centring)
 
     def request(self, encoding: Encoding, number: int) -> HistogramRequest | MomentsRequest:
-        assert self._plan.preprocessing
-        if (
-            self._centring
-            and self._centring.is_measured
-            and number == self._plan.preprocessing.passes - 1
-        ):
+        if self.takes_means(number):
             return MomentsRequest(number, replace(self._with_knots(encoding), scaling=Scaling(1.0)))
         counted = replace(encoding, columns=()) if self._plan.counts_label_alone else encoding
         return HistogramRequest(number, _binnings(counted, number))

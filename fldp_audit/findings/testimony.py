@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fldp_audit.common import serial
+from fldp_audit.common.serial import added
 from fldp_audit.findings.base import Check
 
 # What may be said of each aspect of training if the witness found no problem.
@@ -34,6 +35,20 @@ class Examination:
     noise_values: int  # in the test of the noise's size over the whole run
     starts: int  # 1, and one more for each resume
     limits: list[str]
+    witnesses: int = added(1)  # who share the false-alarm rate: each site's, and the coordinator's
+
+
+@dataclass(frozen=True, kw_only=True)
+class SiteWord:
+    """What one site says of its own training. Nobody else saw that, so they can check only who said it."""
+
+    site: str
+    card: str  # the fingerprint
+    signing_key: str
+    examination: Examination | None
+    code: str
+    digests: dict[str, str]  # of the files that do not depend on the machine
+    signature: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,11 +57,12 @@ class Testimony:
     detectable_noise_shortfall: float | None
     code: str  # the release, and a hash of its source
     digests: dict[str, str]  # by the name of the file
+    sites: tuple[SiteWord, ...] = added(())  # where the examination rests on their word
 
     @property
     def seal(self) -> str:
         """What an audit cites, to show which run it is about."""
-        return digest([self.code, self.digests, serial.plain(self.examination)])
+        return digest([self.code, self.digests, *serial.plain([self.examination, *self.sites])])
 
     def checks(self) -> list[Check]:
         if not (seen := self.examination):

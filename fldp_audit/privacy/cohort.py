@@ -84,17 +84,20 @@ class Cohort:
         cap = 1 / calibrate(sample_rate=1.0, epsilon=self.epsilon, steps=1, delta=delta)
         return _epsilon(math.sqrt(max(cap**2 - math.hypot(*self._mus) ** 2, 0)), self.delta * 1.01)
 
-    def cost(self, plan: Plan) -> tuple[float, float]:
+    def cost(self, plan: Plan, site: int | None = None) -> tuple[float, float]:
         """The μ and the slack of the whole plan, if it is the next run. Other trials have their own entries.
 
-        Where the unit is the site, changing one person's data swaps that unit.
+        Where the unit is the site, changing one person's data swaps that unit. The cohort of
+        one `site` pays for that client alone.
         """
         ledger, earlier = Ledger.forecast(plan), plan.earlier
         if not ledger.is_private or ledger.selection:
             raise Refusal(
                 "This run has no guarantee against the sites, so no cohort can pay for it."
             )
-        if (units := sum(each.units for each in plan.clients)) * self.delta >= 1:
+        own = slice(None) if site is None else slice(site, site + 1)
+        ledger = replace(ledger, accounts=ledger.accounts[own], cover=())
+        if (units := sum(each.units for each in plan.clients[own])) * self.delta >= 1:
             raise Refusal(
                 f"The cohort's δ of {self.delta:g} is at least 1/{units}, so it would allow"
                 " publishing one person outright."

@@ -71,6 +71,10 @@ _CLIPPED_HARD = 0.37  # as an error that is left unclipped
 _SCANT, _AMPLE = 200, 1500
 
 
+def default_model(schema: Schema) -> str:
+    return "logreg" if isinstance(schema.task, Classification) else "linear"
+
+
 def _unclipped_error(schema: Schema, privacy: PrivacyOptions, *, is_array: bool) -> float:
     """Clipping the errors of a rare class lowers every predicted risk, but not clipping costs noise."""
     task = schema.task

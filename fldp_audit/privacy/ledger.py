@@ -117,6 +117,10 @@ class Ledger:
     @classmethod
     def forecast(cls, plan: Plan) -> Self:
         """The ledger as it will be once the whole plan has run."""
+        return cls.of(plan, cls.planned(plan))
+
+    @staticmethod
+    def planned(plan: Plan) -> Totals:
         turns: Counter[int] = Counter()
         for index in filter(plan.is_released, range(plan.rounds)):
             turns.update(plan.charged(index))
@@ -126,7 +130,7 @@ class Ledger:
         for purpose in IN_ORDER:
             if counts := plan.counts_for(purpose):
                 totals |= {(k, purpose, counts.event): counts.passes for k in plan.everyone}
-        return cls.of(plan, totals)
+        return totals
 
     @property
     def set_aside(self) -> float:

@@ -1,6 +1,7 @@
 """The one source of both what runs and what is accounted, so that the two cannot disagree."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -123,10 +124,10 @@ class Plan:
             ("server", "client") if self.tuning and self.tuning.mean_trials else self.trust.trusted
         )
 
-    def describe_trust(self) -> str:
+    def describe_trust(self, *, is_real: bool) -> str:
         if "client" in self.trusted:
             return "The server and the sites saw every trial of the tuning, and are trusted."
-        return self.trust.describe()
+        return f"{self.trust.describe()} {self.trust.condition(is_real=is_real)}".strip()
 
     def with_clip_norm(self, clip_norm: float | None) -> "Plan":
         """All noise is in clip norms, so the events stay the same."""
@@ -210,6 +211,23 @@ class Plan:
         if counts is None or not 0 <= number < counts.passes:
             return {}
         return dict.fromkeys(self.everyone, counts.event)
+
+    def clipping_before(self, index: int) -> range:
+        """The passes of adaptive clipping that are made just before that round."""
+        if not (clipping := self.clipping):
+            return range(0)
+        rounds = [clipping.round_of(each, self.rounds) for each in range(clipping.counts.passes)]
+        return range(bisect_left(rounds, index), bisect_right(rounds, index))
+
+    def requests_of(self, client: int) -> list[tuple[Purpose, int]]:
+        """All that the client is asked, in order."""
+        passes = self.preprocessing.passes if self.preprocessing else 0
+        asked: list[tuple[Purpose, int]] = [("preprocessing", each) for each in range(passes)]
+        for index in range(self.rounds):
+            asked += [("clipping", each) for each in self.clipping_before(index)]
+            if self.is_released(index) and client in self.charged(index):
+                asked.append(("training", index))
+        return [*asked, ("evaluation", 0)] if self.evaluation else asked
 
     @cached_property
     def client_weights(self) -> Floats:

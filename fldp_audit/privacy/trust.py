@@ -32,7 +32,6 @@ class TrustModel(ABC):
     pools_noise: ClassVar[bool] = True  # only the sum over the clients has all the noise
     server_sees_updates: ClassVar[bool] = True
     hides_participants: ClassVar[bool] = False  # so that sampling clients amplifies privacy
-    condition: ClassVar[str] = ""  # what page one must add
 
     @classmethod
     def of(cls, options: PrivacyOptions) -> Self:
@@ -54,6 +53,10 @@ class TrustModel(ABC):
 
     @abstractmethod
     def describe(self) -> str: ...
+
+    def condition(self, *, is_real: bool) -> str:
+        """What page one must add."""
+        return ""
 
 
 @dataclass(frozen=True)
@@ -82,10 +85,6 @@ class Distributed(TrustModel):
 
     strongest_first = "client", "server", "public"
     server_sees_updates = False
-    condition = (
-        "This relies on secure aggregation, which was simulated as an ideal sum. A deployment must"
-        " provide it."
-    )
 
     @classmethod
     def of(cls, options: PrivacyOptions) -> Self:
@@ -113,9 +112,19 @@ class Distributed(TrustModel):
     def describe(self) -> str:
         return (
             "Distributed. Each site adds a share of the noise, and the server sees only the sum."
-            " Secure aggregation was simulated as an ideal sum. The guarantee holds with at most"
+            " The guarantee holds with at most"
             f" {counted(self.colluders, 'curious site')} in collusion and"
             f" {counted(self.dropouts, 'dropout')}; a round with more dropouts is not released."
+        )
+
+    def condition(self, *, is_real: bool) -> str:
+        if is_real:
+            return (
+                "Each site masked what it sent, and relies on the other sites adding their noise."
+            )
+        return (
+            "This relies on secure aggregation, which was simulated as an ideal sum. A deployment must"
+            " provide it."
         )
 
 

@@ -6,10 +6,12 @@ from fldp_audit.findings import Audit, Context
 from fldp_audit.presentation.blocks import Block, Bullets, Figures, Heading, Paragraph, Table
 from fldp_audit.presentation.rounding import rounded_up
 from fldp_audit.reporting.accounting_figures import epsilon_by_round
+from fldp_audit.reporting.federation import sites_words
 from fldp_audit.reporting.quality import quality_by_part
 from fldp_audit.reporting.report import RunReport
 from fldp_audit.reporting.training_figures import learning
 from fldp_audit.scoring.metrics import METRICS
+from fldp_audit.witness.parties import rounds_to_examine
 
 _MOST_ROWS = 20
 
@@ -75,7 +77,7 @@ def _audit(run: RunReport, audit: Audit, with_figures: bool) -> Iterator[Block]:
 def _witness(run: RunReport) -> Iterator[Block]:
     if not (run.testimony and (seen := run.testimony.examination)):
         return
-    released = sum(map(run.plan.is_released, range(run.plan.rounds)))
+    released = rounds_to_examine(run.plan, run.description.site)
     yield Heading("The run that took place")
     yield Paragraph(
         f"While the sites trained, separate code held {seen.rounds:,} of the {released:,} rounds against"
@@ -88,6 +90,7 @@ def _witness(run: RunReport) -> Iterator[Block]:
     yield Bullets(
         [f"{'Passed' if e.passed else 'FAILED'}: {e.summary}" for e in checks] + seen.limits
     )
+    yield from sites_words(run)
     yield Paragraph(
         f"Its false alarms take {run.ledger.witness_delta:.2g} of δ. Hashes bind it to this run's plan,"
         f" ledger and model, and to the code {run.testimony.code[:22]}.",

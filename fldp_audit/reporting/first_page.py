@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator
 
-from fldp_audit.findings import Audit, MembershipFinding, PropertyFinding, Verdict
+from fldp_audit.findings import MembershipFinding, PropertyFinding, Verdict
 from fldp_audit.findings.verdict import UNWITNESSED
 from fldp_audit.presentation.blocks import Banner, Block, Bullets, Heading, Paragraph, Table, Tone
 from fldp_audit.presentation.plain_text import counted
 from fldp_audit.presentation.rounding import rounded_up
-from fldp_audit.privacy.plan import Plan
 from fldp_audit.privacy.units import UNITS
+from fldp_audit.reporting import federation
 from fldp_audit.reporting.quality import quality
 from fldp_audit.reporting.report import RunReport
 from fldp_audit.study import OBSERVERS
@@ -24,7 +24,8 @@ VERDICTS: dict[Verdict | None, tuple[str, Tone]] = {
 _CLIENTS_SHOWN = 3
 
 
-def _meaning(audit: Audit | None) -> str:
+def _meaning(run: RunReport) -> str:
+    audit = run.audit
     if audit is None:
         return (
             "The guarantee below is calculated, but no attack has tested it. Run fldp-audit audit."
@@ -41,10 +42,11 @@ def _meaning(audit: Audit | None) -> str:
         )
     if audit.verdict == "inconclusive":
         return f"{audit.summary} The guarantee below is calculated, not confirmed."
-    done = ["watched this training"] * bool(audit.seal) + ["attacked its method"] * bool(
-        audit.headline
-    )
-    examined = f"We {' and '.join(done)}" if audit.seal else "We attacked this training's method"
+    examined = "We attacked this training's method"
+    if audit.seal:
+        examined = federation.who_watched(run) + " and we attacked its method" * bool(
+            audit.headline
+        )
     return (
         f"{examined}, and it leaked no more than its guarantee allows. Had even"
         f" {audit.detectable_noise_shortfall:.0%} of the protective noise been missing,"
@@ -67,7 +69,7 @@ def _banners(run: RunReport) -> Iterator[Banner]:
             "bad",
         )
     title, tone = VERDICTS[run.audit.verdict if run.audit else None]
-    meaning = _meaning(run.audit)
+    meaning = _meaning(run)
     if run.analysis and not run.testimony and UNWITNESSED not in meaning:
         meaning += f" {UNWITNESSED}"
     yield Banner(title, meaning, tone)
@@ -98,11 +100,12 @@ def _protection(run: RunReport) -> Iterator[Block]:
     if shown < len(names):
         rows.append([f"The other {len(names) - shown:,} sites", *cells(names[shown:], "ε ≤ ")])
     yield Table(["Site", "Against the server", "Against another site", "Against the public"], rows)
-    if conditions := " ".join(filter(None, _conditions(run.plan))):
+    if conditions := " ".join(filter(None, _conditions(run))):
         yield Paragraph(conditions, small=True)
 
 
-def _conditions(plan: Plan) -> Iterator[str]:
+def _conditions(run: RunReport) -> Iterator[str]:
+    plan = run.plan
     if plan.earlier and plan.earlier.mu:
         yield "This includes the earlier run whose model this one starts from."
     if plan.tuning:
@@ -111,7 +114,7 @@ def _conditions(plan: Plan) -> Iterator[str]:
         yield "The server and the sites saw every trial, so it holds against the public alone."
     elif plan.cover:
         yield "The smaller figures count on the other sites adding their noise too."
-    yield plan.trust.condition
+    yield plan.trust.condition(is_real=bool(run.description.federation))
 
 
 def _found(run: RunReport, finding: MembershipFinding | None) -> str:
@@ -174,6 +177,7 @@ def _not_covered(run: RunReport) -> Iterator[str]:
     if not unit.is_whole_site:
         yield _site_properties(run)
     yield from unit.not_covered
+    yield from federation.not_covered(run)
     others = (
         "runs other than the one that this starts from"
         if run.plan.earlier
@@ -196,6 +200,7 @@ def _not_covered(run: RunReport) -> Iterator[str]:
 
 
 def first_page(run: RunReport) -> Iterator[Block]:
+    yield Paragraph(federation.who_held_the_rows(run), small=True)
     yield from _banners(run)
     yield from _protection(run)
     yield from _risk(run)

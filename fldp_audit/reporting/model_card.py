@@ -64,7 +64,8 @@ def _about(shared: SharedFolder) -> Iterator[Block]:
         privacy = (
             f"ε = {rounded_up(ledger.worst_guarantee().epsilon)} at δ = {rounded_up(plan.delta)}"
             " is claimed for"
-            f" {UNITS[plan.unit].covers}. {plan.describe_trust()} The report has the audit's"
+            f" {UNITS[plan.unit].covers}. {plan.describe_trust(is_real=bool(about.federation))}"
+            " The report has the audit's"
             " verdict on that claim."
         )
     given = {

@@ -11,6 +11,7 @@ from fldp_audit.scoring.judgement import trivial_predictor, warnings_on
 from fldp_audit.scoring.metrics import METRICS, Scores
 from fldp_audit.scoring.tables import metrics_table, parts_table
 
+_SITES_OWN = "each site's"
 HEADING = "How good the model is"
 
 
@@ -45,7 +46,7 @@ def _published(run: RunReport) -> Iterator[Block]:
             cause = "Release 0.1.0 made no noisy count of the held-out rows"
         yield Paragraph(
             f"{cause}, so {METRICS[run.schema.task.headline].title} and the other metrics are only"
-            " in the confidential edition."
+            f" in {'the' if run.description.holds_rows else _SITES_OWN} confidential edition."
         )
         return
     yield from _warnings(run.schema.task, scores, is_noisy=True)
@@ -55,6 +56,8 @@ def _published(run: RunReport) -> Iterator[Block]:
         " the noise. "
     )
     comparison = "Exact figures and other models are in the confidential edition."
+    if not run.description.holds_rows or run.description.site is not None:
+        comparison = "Each site has exact figures for its own rows."
     yield Paragraph(
         f"{terms_of(run.schema.task)} {noise * bool(run.analysis)}{comparison}", small=True
     )
@@ -67,6 +70,10 @@ def _exact(run: RunReport, scores: Scores) -> Iterator[Block]:
             name: each.value for name, each in run.quality.items()
         }
     note = "To compare with training without privacy, audit with --baselines."
+    if run.description.site is not None:
+        note = (
+            "This model's figures are for this site's rows, and the published ones for all sites'."
+        )
     if baselines:
         metric, alone = METRICS[task.headline], [each.score for each in baselines.sites_alone]
         if run.analysis:
@@ -102,7 +109,7 @@ def quality_by_part(run: RunReport) -> Iterator[Block]:
         )
         note = (
             "These are 95% intervals from noisy counts, and a group's size is noisy too. What the noise"
-            " hides wholly is left out. The confidential edition has exact figures."
+            " hides wholly is left out. Whoever holds the rows has exact figures."
         )
     if table.rows:
         yield from (Heading("Whom the model serves"), table, Paragraph(note, small=True))

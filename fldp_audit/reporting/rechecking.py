@@ -12,6 +12,7 @@ from fldp_audit.accountants import Bound, spend
 from fldp_audit.common import serial
 from fldp_audit.common.errors import Refusal
 from fldp_audit.findings.testimony import Testimony
+from fldp_audit.network.identities import is_signed_by
 from fldp_audit.presentation.rounding import rounded_up
 from fldp_audit.privacy.cover import cover_of
 from fldp_audit.privacy.ledger import Ledger
@@ -22,6 +23,7 @@ from fldp_audit.reporting.report import Report, RunReport, assemble, published_s
 from fldp_audit.store import migration
 from fldp_audit.store.contents import FORMAT, digests_of
 from fldp_audit.study import OBSERVERS
+from fldp_audit.witness.parties import joined
 
 _TOLERANCE = 1e-3  # another machine may choose another grid
 _SECOND_OPINIONS = 4  # for the worst-off clients by the slow package; Rényi checks the rest
@@ -79,6 +81,29 @@ def _binding_problems(testimony: Testimony, stored: dict[str, Any]) -> Iterator[
     for name, found in digests_of(stored, stored["ledger"], stored["training"]).items():
         if testimony.digests.get(name) != found:
             yield f"what {name} held is not what was witnessed."
+
+
+def _word_problems(run: RunReport, testimony: Testimony) -> Iterator[str]:
+    """The report must say no more than the sites signed. Whose keys those are, only their cards show."""
+    is_real = run.description.federation and run.description.site is None
+    if [word.site for word in testimony.sites] != [e.name for e in run.plan.clients if is_real]:
+        yield "the sites' words are not those of the sites that took part."
+        return
+    for word in testimony.sites:
+        if (
+            not is_signed_by(word, word.signing_key)
+            or not word.digests.items() <= testimony.digests.items()
+        ):
+            yield f"{word.site!r} did not sign that word on this run."
+    if testimony.sites and (seen := testimony.examination):
+        whole = replace(seen, rounds=len(run.plan.released_rounds), limits=[])
+        least = joined(run.plan, whole, testimony.sites)
+        if (
+            least.problems != seen.problems
+            or least.rounds < seen.rounds
+            or least.noise_values < seen.noise_values
+        ):
+            yield "the witness's result is better than the sites' words."
 
 
 def _accountant_problems(run: RunReport, used: set[str]) -> Iterator[str]:
@@ -166,6 +191,7 @@ def recheck(path: str | Path) -> Recheck:
             found = [*_ledger_problems(run), *_accountant_problems(stated, used)]
             if run.testimony:
                 found += _binding_problems(run.testimony, values["runs"][number - 1])
+                found += _word_problems(run, run.testimony)
             elif run.plan.witness_delta:
                 found.append("the witness's testimony is missing.")
             found += audit_problems(run)

@@ -9,6 +9,7 @@ from fldp_audit.presentation.rounding import percent, rounded_down, rounded_up
 from fldp_audit.privacy.ledger import SLACK
 from fldp_audit.privacy.plan import Plan
 from fldp_audit.privacy.units import UNITS
+from fldp_audit.reporting import federation
 from fldp_audit.reporting.analysis import Analysis
 from fldp_audit.reporting.report import RunReport
 from fldp_audit.study import flag
@@ -180,7 +181,11 @@ def _guarantee(run: RunReport, analysis: Analysis) -> list[tuple[str, str]]:
                 f" {_swap(analysis)}"
             ),
         ),
-        ("Trust model", f"{plan.describe_trust()} Observers are curious, but follow the protocol."),
+        (
+            "Trust model",
+            f"{plan.describe_trust(is_real=bool(run.description.federation))} Observers are"
+            " curious, but follow the protocol.",
+        ),
         *_observers(run),
         ("Participation", f"{_participation(plan)} There are {counted(plan.rounds, 'round')}."),
         (
@@ -223,10 +228,7 @@ def _guarantee(run: RunReport, analysis: Analysis) -> list[tuple[str, str]]:
         ),
         (
             "Side channels",
-            (
-                "Running time and memory use are not protected. All sites were simulated by one"
-                " operator, who holds all the data and alone sees any message about a row."
-            ),
+            f"Running time and memory use are not protected. {federation.side_channels(run)}",
         ),
         (
             "Bias",
@@ -239,6 +241,8 @@ def _guarantee(run: RunReport, analysis: Analysis) -> list[tuple[str, str]]:
 
 
 def _command(run: RunReport) -> Command:
+    if (parties := run.description.federation) and parties.role != "owner":
+        return Command("fldp-audit run STUDY.toml --coordinator COORDINATOR --out DIR")
     words = ["fldp-audit", "run", "--data", run.description.data, "--model", run.description.model]
     for name, value in run.description.options.items():
         for each in value if isinstance(value, list) else [value]:

@@ -41,11 +41,12 @@ def render(report: Report, format: str) -> bytes | str:
 
 
 def _confidential(public: Report, folders: Sequence[str | Path]) -> Report:
-    if all(run.schema.public_data for run in public.runs):
+    has_secrets = [run.description.holds_rows and not run.schema.public_data for run in public.runs]
+    if not any(has_secrets):
         return public
     runs = [
-        run if run.schema.public_data else with_measurements(run, RunFolder(folder).private)
-        for run, folder in zip(public.runs, folders, strict=True)
+        with_measurements(run, RunFolder(folder).private) if has_secret else run
+        for run, folder, has_secret in zip(public.runs, folders, has_secrets, strict=True)
     ]
     return replace(public, edition="confidential", runs=runs)
 
@@ -119,6 +120,10 @@ def write_report(
                 " replace them with: fldp-audit upgrade",
                 folder,
             )
+    if confidential and not any(each.manifest.description.holds_rows for each in opened):
+        raise Refusal(
+            "A coordinator has no rows, and so no confidential report. Each site has its own."
+        )
     report = build_report(opened, disjoint=disjoint)
     return _write(_confidential(report, folders) if confidential else report, format, path)
 

@@ -48,6 +48,10 @@ class Breakdown:
         self._scale = 1 / math.sqrt(len(self._tables))
 
     @property
+    def size(self) -> int:
+        return self._tallies.size * sum(len(table.names) for table in self._tables)
+
+    @property
     def bins_a_site(self) -> int:
         """Of the leading bins, how many only each one site fills, and so alone adds noise to."""
         return self._tallies.size * self._is_apart

@@ -8,6 +8,7 @@ import torch
 from fldp_audit.common.arrays import Floats, Indices
 from fldp_audit.common.errors import Failure
 from fldp_audit.data.holdings import Holdings
+from fldp_audit.federation.masking import Masker
 from fldp_audit.federation.messages import (
     DECOYS,
     CountsRequest,
@@ -38,6 +39,7 @@ class Site:
 
     The simulation gives one site all the clients, which then train in one stack. Each still has its
     own noise and its own entries in the ledger. The `listener` is the owner's, and stays private.
+    With a `masker`, a release is the masked share of a secure sum.
     """
 
     def __init__(
@@ -47,7 +49,9 @@ class Site:
         holdings: Holdings,
         architecture: Architecture,
         ledger: Journal,
+        masker: Masker | None = None,
     ) -> None:
+        self._masker = masker
         self._plan, self._clients, self._ledger = plan, clients, ledger
         self._holdings, self._architecture = holdings, architecture
         self._stacked: tuple[object, StackedClients] | None = None
@@ -83,9 +87,10 @@ class Site:
     def _values(self, request: Request) -> np.ndarray:
         if self.witness:
             self.witness.asked(request)
-        return (
+        values = (
             self._update(request) if isinstance(request, TrainingRequest) else self._counts(request)
         )
+        return self._masker.masked(request, values) if self._masker else values
 
     def _update(self, request: TrainingRequest) -> np.ndarray:
         start = torch.from_numpy(request.weights).to(self._holdings.device)[None]
@@ -128,7 +133,9 @@ class Site:
         counts = self._plan.counts_for(request.purpose)
         assert counts
         noise = self._noise(request, counts, len(exact))
-        release = counts.add_noise(np.pad(exact, (0, DECOYS)), noise, request.histograms)
+        release = counts.add_noise(
+            np.pad(exact, (0, DECOYS)), noise, request.histograms, rounds=not self._masker
+        )
         if self.witness:
             self.witness.counted(request, rows, weights, exact, release)
         return release

@@ -1,7 +1,7 @@
 """The JSON files of a run folder, and the type of each. A change to any of them needs a new format."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from fldp_audit.common.serial import added
 from fldp_audit.findings import Audit, RealRowResults
@@ -14,9 +14,20 @@ from fldp_audit.schema.estimates import estimate_share
 from fldp_audit.scoring.metrics import Scores
 from fldp_audit.study import Disclosure
 
-FORMAT = 3
+FORMAT = 4
 
 Content = TypeVar("Content")
+
+
+@dataclass(frozen=True)
+class Federation:
+    """Whose folder this is, where each site was a process of its own.
+
+    The `owner` had all the rows, and dealt them to sites on its own machine.
+    """
+
+    role: Literal["owner", "coordinator", "site"]
+    site: int | None = None  # the client's number, at a site
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +42,15 @@ class Description:
     disclosure: Disclosure
     versions: dict[str, str]
     first_format: int = FORMAT  # that of the release which began the run
+    federation: Federation | None = added(None)  # None is a simulation
+
+    @property
+    def site(self) -> int | None:
+        return self.federation.site if self.federation else None
+
+    @property
+    def holds_rows(self) -> bool:
+        return not (self.federation and self.federation.role == "coordinator")
 
 
 @dataclass(frozen=True)

@@ -41,9 +41,11 @@ class RunFolder:
     def whole_audit(self) -> Audit | None:
         """The latest audit with its confidential part, unless it was cut short before that."""
         audit = self.shared.standing_audit()
-        if not (audit and self.shared.has(AUDIT) and self.measured.has(ATTACKS)):
+        if not (audit and self.shared.has(AUDIT)):
             return None
-        return audit.including(self.measured.read(ATTACKS))
+        if not self.shared.manifest.description.holds_rows:
+            return audit
+        return audit.including(self.measured.read(ATTACKS)) if self.measured.has(ATTACKS) else None
 
     @staticmethod
     def refuse_occupied(path: Path) -> None:
@@ -97,8 +99,8 @@ class RunFolder:
         except filelock.Timeout:
             raise Refusal(f"Another process is working in {self.path}.") from None
         try:
-            for leftover in self.path.glob(f"*/**/.*{PARTIAL}"):
-                leftover.unlink()
+            for leftover in list(self.path.glob(f"*/**/.*{PARTIAL}")):
+                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
             yield
         finally:
             lock.release()

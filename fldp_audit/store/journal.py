@@ -100,6 +100,9 @@ class Journal:
     def has_charged(self, key: Key) -> bool:
         return bool(self._first("SELECT 1 FROM charges WHERE purpose = ? AND number = ?", *key))
 
+    def requests_charged(self) -> int:
+        return int(self._first("SELECT COUNT(*) FROM charges")[0])
+
     def enter(self, key: Key, request: bytes, events: Mapping[int, Event]) -> None:
         """Append what each client pays for the request. It is on disk after the next `sync`."""
         ids = json.dumps([self._id_of(*pair) for pair in events.items()])

@@ -22,6 +22,10 @@ def write_round(private: Files, kept: KeptRound) -> None:
     private.write_tensors(_file(kept.number), tensors)
 
 
+def has_round(private: Files, number: int) -> bool:
+    return (private.path / _file(number)).is_file()
+
+
 def read_round(private: Files, number: int, device: str) -> KeptRound:
     tensors = private.read_tensors(_file(number))
     before, after, updates, scales = (

@@ -36,6 +36,25 @@ class AuditKeywords(TypedDict, total=False):
     scheduler: str | None
 
 
+class SiteKeywords(TypedDict, total=False):
+    """What a site says of its own data and machine. The rest of a study is the coordinator's."""
+
+    person_column: str | None
+    unit: Literal["record"] | None
+    keep: str | Sequence[str]
+    missing: str | float | Sequence[str | float]
+    encoding: str | None
+    no_header: bool
+    header_row: int | None
+    ignore_file: str | Sequence[str]
+    sheet: str | None
+    decimal: Mark | None
+    date_order: Order | None
+    latest_date: date | str | None
+    device: Literal["cpu", "cuda"]
+    audit_seconds: float | None
+
+
 class PredictionKeywords(TypedDict, total=False):
     missing: str | float | Sequence[str | float]
     decimal: Mark | None
@@ -125,6 +144,10 @@ class TrainingKeywords(TypedDict, total=False):
     colluders: int
     dropouts: int
     dropout_rate: float
+
+    runtime: Literal["simulation", "flower"] | None
+    coordinator: str | Path | None
+    patience: float
 
     disclosure: Disclosure | Mapping[str, str]
 

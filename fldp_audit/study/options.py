@@ -313,6 +313,25 @@ class PrivacyOptions(Part):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RuntimeOptions(Part):
+    heading = "Runtime"
+
+    runtime: Literal["simulation", "flower"] | None = _option(
+        "Simulate the sites in this process, as by default, or run each on a Flower node."
+    )
+    coordinator: str | None = _option(
+        "Run the study across the sites that this coordinator has pinned.", metavar="DIR"
+    )
+    patience: float = _option(
+        "How many seconds to wait for a site that does not answer.", 3600.0, within=(1, 1e8)
+    )
+
+    @property
+    def is_real(self) -> bool:
+        return self.runtime == "flower" or self.coordinator is not None
+
+
+@dataclass(frozen=True, kw_only=True)
 class AuditOptions(Part):
     heading = "Audit"
 
@@ -333,8 +352,16 @@ class AuditOptions(Part):
     scheduler: str | None = _option("Spread the work over this Dask cluster.", metavar="ADDRESS")
 
 
+CODE = "model", "loss"  # the options that may name a function in a file
 # How a run's cells were written, which the files that it predicts are taken to share.
 INHERITED_OPTIONS = "missing", "decimal", "date_order", "latest_date", "no_header"
 PREDICTION_OPTIONS = *INHERITED_OPTIONS, "encoding", "header_row", "sheet", "ignore_file", "encoder"
-TRAINING_PARTS = DataOptions, SplitOptions, ModelOptions, TrainingOptions, PrivacyOptions
+TRAINING_PARTS = (
+    DataOptions,
+    SplitOptions,
+    ModelOptions,
+    TrainingOptions,
+    PrivacyOptions,
+    RuntimeOptions,
+)
 PARTS = *TRAINING_PARTS, AuditOptions

@@ -20,6 +20,7 @@ from fldp_audit.study.options import (
     ModelOptions,
     Part,
     PrivacyOptions,
+    RuntimeOptions,
     SplitOptions,
     TrainingOptions,
     choices_of,
@@ -92,6 +93,7 @@ class Study:
         self.model = _checked(ModelOptions, given)
         self.training = _checked(TrainingOptions, given)
         self.privacy = _checked(PrivacyOptions, given)
+        self.runtime = _checked(RuntimeOptions, given)
         self.audit = _checked(AuditOptions, given)
         self.disclosure: Disclosure = _parse(Disclosure, given.get("disclosure", {}), "disclosure.")
         # What the user set, even to its default value.
@@ -102,7 +104,15 @@ class Study:
 
     def settings(self) -> dict[str, Any]:
         """Every option, given or not."""
-        parts = self.data, self.split, self.model, self.training, self.privacy, self.audit
+        parts = (
+            self.data,
+            self.split,
+            self.model,
+            self.training,
+            self.privacy,
+            self.runtime,
+            self.audit,
+        )
         values = {key: getattr(part, key) for part in parts for key in part.names()}
         return values | {"disclosure": self.disclosure}
 
@@ -133,11 +143,11 @@ def _read_toml(path: Path) -> dict[str, Any]:
     values = {key.replace("-", "_"): value for key, value in values.items()}
     if isinstance(values.get("data"), str) and values["data"] not in BUILT_IN_DATA:
         values["data"] = str(path.parent / Path(values["data"]).expanduser())
-    for name in values.keys() & {"model", "loss", "start_from", "cohort", "encoder"}:
+    for name in values.keys() & {"model", "loss", "start_from", "cohort", "coordinator", "encoder"}:
         value = values[name]
         if isinstance(value, str) and (
             ":" in value
-            or name in ("start_from", "cohort")
+            or name in ("start_from", "cohort", "coordinator")
             or (name == "encoder" and (path.parent / value).is_dir())
         ):
             values[name] = str(path.parent / value)

@@ -34,22 +34,20 @@ _VALUES_RECOUNTED, _ROUND_OFF = 20_000_000, 1e-5
 _MADE_UP, _LOUD = 4, 1e3
 
 
+def _histograms(request: CountsRequest) -> list[int]:
+    """Where each starts. The means, and the tallies of evaluation, are one."""
+    sizes = (
+        [each.size for each in request.binnings] if isinstance(request, HistogramRequest) else [0]
+    )
+    return [0, *np.cumsum(sizes).tolist()][:-1]
+
+
 class Counts:
     def __init__(self, terms: Terms, holdings: Holdings, schema: Schema) -> None:
         self._terms, self._holdings, self._schema = terms, holdings, schema
-        self._earlier = np.zeros(DECOYS)
         self.outputs: np.ndarray | None = (
             None  # of the rows last counted: their scores, or their norms
         )
-
-    def _histograms(self, request: CountsRequest) -> list[int]:
-        """Where each starts. The means, and the tallies of evaluation, are one."""
-        sizes = (
-            [each.size for each in request.binnings]
-            if isinstance(request, HistogramRequest)
-            else [0]
-        )
-        return [0, *np.cumsum(sizes).tolist()][:-1]
 
     def of_rows(
         self, request: CountsRequest, rows: Indices, weights: Floats, exact: Floats
@@ -60,7 +58,7 @@ class Counts:
         pays = is_trained[rows] == (request.purpose != "evaluation")
         if holdings.unit != "client" and not pays.all():
             yield f"The {request.purpose} counts rows that do not pay for it.", _CERTAIN
-        starts = self._histograms(request)
+        starts = _histograms(request)
         lengths = [np.linalg.norm(exact)]
         if isinstance(request, HistogramRequest):
             lengths = list(np.add.reduceat(np.abs(exact), starts)) if starts else []
@@ -151,27 +149,33 @@ class Counts:
                 np.add.at(counts, binning.bins(values[own]), weights[part::_PARTS])
         return counts
 
-    def of_noise(
+
+class CountsNoise:
+    def __init__(self, terms: Terms, schema: Schema) -> None:
+        self._terms, self._schema = terms, schema
+        self._earlier = np.zeros(DECOYS)
+
+    def of(
         self, request: CountsRequest, before: Floats, after: Floats, *, by_server: bool
     ) -> Iterator[Test]:
         plan, clients = self._terms.plan, len(self._terms.units)
         counts = plan.counts_for(request.purpose)
         honest = self._terms.honest_clients(clients)
-        if (
-            not counts
-            or by_server != (honest == 0)
-            or not (histograms := self._histograms(request))
-        ):
+        if not counts or by_server != (honest == 0) or not (histograms := _histograms(request)):
             return
+        adding = len(self._terms.watched)
         std = counts.noise_multiplier * math.sqrt(
-            len(histograms) * (clients / honest if honest else 1)
+            len(histograms) * (adding / honest if honest else 1)
         )
-        noise = (after - before) / std
+        noise, is_noised = (after - before) / std, np.ones(len(after), bool)
         if isinstance(request, EvaluationRequest) and plan.trust.type == "local":
             # A site's own bins have that site's noise alone.
             breakdown = Breakdown(self._schema, request.encoding, plan.detail)
-            noise[breakdown.noised_by(len(noise) - DECOYS, DECOYS) >= 0] *= math.sqrt(clients)
-        groups = noise, noise[:-DECOYS], noise[before != 0], *np.split(noise[-DECOYS:], 2)
+            owners = breakdown.noised_by(len(noise) - DECOYS, DECOYS)
+            noise[owners >= 0] *= math.sqrt(adding)
+            is_noised = (owners < 0) | self._terms.is_watched[owners]
+        parts = slice(None), slice(-DECOYS), slice(-DECOYS, -DECOYS // 2), slice(-DECOYS // 2, None)
+        groups = [noise[before != 0], *(noise[each][is_noised[each]] for each in parts)]
         sizes = size_is_off([each @ each for each in groups], list(map(len, groups)), _ROUNDING)
         yield f"The noise of the {request.purpose} does not have the planned size.", sizes
         # Rounding makes some zero, and those are left out.

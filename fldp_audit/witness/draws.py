@@ -41,7 +41,7 @@ class Draws:
             if holdings.unit == "person":
                 own = np.unique(holdings.owner_of[rows], return_inverse=True)[1]
             self._unit_of[rows] = units + own
-            homes.append(np.full(own.max() + 1, client))
+            homes.append(np.full(own.max(initial=-1) + 1, client))
             units += len(homes[-1])
         self._home = np.concatenate(homes)
         # Hits and trials of each client, and the draws of each unit in even and in odd batches.
@@ -103,16 +103,17 @@ class Draws:
             "A batch depends on the one before.",
             count_is_off(self._twice[0], self._twice[1], rates**2),
         )
-        most = np.maximum.reduceat(
-            self._counts.sum(axis=0), np.searchsorted(home, range(len(rates)))
-        )
+        most = np.zeros(len(rates))
+        np.maximum.at(most, home, self._counts.sum(axis=0))
         yield (
             "Some units are drawn too often.",
             too_many(most, self._batches.sum(axis=0), rates) - np.log(self._terms.units),
         )
         # Those who were frequent in half of the batches must be ordinary in the other half.
         frequent = self._counts[0] > (self._batches[0] * rates)[home]
-        hits, units = (np.bincount(home, frequent * each) for each in (self._counts[1], 1))
+        hits, units = (
+            np.bincount(home, frequent * each, len(rates)) for each in (self._counts[1], 1)
+        )
         yield (
             "Some units are drawn more often than others.",
             count_is_off(hits, units * self._batches[1], rates),

@@ -53,13 +53,13 @@ def _array(tensor: Tensor) -> np.ndarray:
 
 class Rounds:
     def __init__(
-        self, terms: Terms, holdings: Holdings, layout: Layout, server: ServerSteps | None
+        self, terms: Terms, holdings: Holdings | None, layout: Layout, server: ServerSteps | None
     ) -> None:
         self._server = server
         self._terms, self._size, plan = terms, layout.size, terms.plan
         taking_part = len(plan.invited(0)) / len(plan.clients) * plan.client_sample_rate
-        steps = taking_part * terms.steps.sum() + 1
-        draws = taking_part * (terms.steps * terms.units * terms.rates).sum()
+        steps = taking_part * terms.steps[terms.watched].sum() + 1
+        draws = taking_part * (terms.steps * terms.units * terms.rates)[terms.watched].sum()
         self._width = min(int(np.clip(_VALUES_IN_ALL / steps / plan.rounds, *_WIDTHS)), layout.size)
         fitting = _VALUES_A_STRETCH / (steps * self._width + draws)
         self.stretch = max(min(int(fitting), plan.rounds // _FEWEST_STRETCHES), 2)
@@ -76,7 +76,9 @@ class Rounds:
         self._round, self._wants_whole, self._is_too_long = 0, False, False
         self.noise = SampledNoise(len(plan.clients), plan.rounds, layout.spans, layout.size)
         self._whole = WholeNoise(layout.spans, layout.size)
-        self._draws = Draws(terms, holdings) if plan.mechanism.clips_each_record else None
+        self._draws = (
+            Draws(terms, holdings) if holdings and plan.mechanism.clips_each_record else None
+        )
         self.turns, self.examined = np.zeros(len(plan.clients), np.int64), 0
 
     def _turn_coordinates(self) -> None:
@@ -135,6 +137,8 @@ class Rounds:
             return
         link, self._open = self._open._replace(after=after), None
         self._links.append(_Link(link.round, *map(self._part, link[1:])))
+        if not self._terms.sees_server:
+            return
         if self._server and not self._server.follows(
             link.round, link.before, link.release.astype(float) + link.noise, after
         ):
@@ -170,6 +174,7 @@ class Rounds:
         invited = np.full(taken.shape, not plan.schedule)
         if plan.schedule:
             np.put_along_axis(invited, np.array([plan.schedule[each] for each in rounds]), True, 1)
+        invited &= terms.is_watched
         if (took_part & ~invited).any():
             yield "rounds", ("A client trains in a round that it does not pay for.", _CERTAIN)
         missing = (invited & ~took_part).sum(axis=1).max()
@@ -249,9 +254,11 @@ class Rounds:
         if not self._links:
             return
         rounds = np.array([link.round for link in self._links])
-        yield from self._steps(rounds)
-        yield from self._models_follow(self._links)
-        if self._terms.server_noise:
+        if self._terms.watched:
+            yield from self._steps(rounds)
+        if self._terms.sees_server:
+            yield from self._models_follow(self._links)
+        if self._terms.sees_server and self._terms.server_noise:
             stds = self._terms.server_noise * self._terms.clip_norms[rounds, None]
             noise = np.array([link.noise for link in self._links]) / stds.astype(np.float32)
             tests = self.noise.add(noise, self._coordinates, 0 * rounds, rounds)
@@ -270,7 +277,7 @@ class Rounds:
         if self._draws:
             yield from (("sampling", each) for each in self._draws.so_far())
         if (rate := self._terms.plan.client_sample_rate) < 1:
-            turns = np.append(self.turns, self.turns.sum())
-            rounds = self.examined * np.append(np.ones_like(self.turns), len(self.turns))
+            turns = np.append(own := self.turns[self._terms.watched], own.sum())
+            rounds = self.examined * np.append(np.ones_like(own), len(own))
             wrong = "Clients do not take part at the planned rate."
             yield "sampling", (wrong, count_is_off(turns, rounds, rate))

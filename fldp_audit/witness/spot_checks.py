@@ -36,14 +36,14 @@ class SpotChecks:
         """Before the round, so that the choice cannot depend on it."""
         self._rounds += 1
         self._reference.clip_norm = self._terms.clip_norm
-        plan, self._chosen = self._terms.plan, {}
+        plan, watched, self._chosen = self._terms.plan, self._terms.watched, {}
         rounds = self._rounds + plan.rounds - 1 - index
         count = 1
         if self._checks:
             count = int((self._allowed(rounds)[0] - self._spent) * self._checks / self._spent)
-        count = min(max(count, index == plan.rounds - 1), _MOST_A_ROUND, len(plan.clients))
+        count = min(max(count, index == plan.rounds - 1), _MOST_A_ROUND, len(watched))
         while len(self._chosen) < count and self._reference.is_possible:
-            self._waiting = self._waiting or self._random.sample(plan.everyone, len(plan.clients))
+            self._waiting = self._waiting or self._random.sample(watched, len(watched))
             client = self._waiting.pop()
             self._chosen[client] = self._random.randrange(int(self._terms.steps[client]))
 

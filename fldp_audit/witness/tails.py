@@ -57,16 +57,16 @@ class ErrorBudget:
         return not (evidence <= limit).all()  # NaN counts against us
 
 
-def error_budget(ledger: Ledger, start: int) -> ErrorBudget:
-    """A run's k-th start, counting each resume, gets 1 / (k (k + 1)) of the false-alarm rate."""
-    return ErrorBudget(ledger.witness_surprise() + math.log(start * (start + 1)))
+def error_budget(ledger: Ledger, start: int, witnesses: int) -> ErrorBudget:
+    """A witness's k-th start, counting each resume, gets 1 / (k (k + 1)) of its part of the false alarms."""
+    return ErrorBudget(ledger.witness_surprise() + math.log(start * (start + 1) * witnesses))
 
 
 def noise_power(ledger: Ledger, seen: Examination | None) -> float | None:
     """The least share of noise, missing throughout, that the witness finds 19 times in 20."""
     if seen is None:
         return None
-    values, limit = seen.noise_values, error_budget(ledger, seen.starts).limit()
+    values, limit = seen.noise_values, error_budget(ledger, seen.starts, seen.witnesses).limit()
     shortfalls = np.arange(1, 100) / 100
     luckiest = special.chdtri(max(values, 1), 0.05) * (1 - shortfalls) ** 2
     found = (luckiest < values) & (size_is_off(luckiest, values) > limit)

@@ -1,7 +1,7 @@
 """What the plan's numbers mean, worked out again without the plan's own methods."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -22,9 +22,11 @@ def _noisier(events: list[SampledGaussian], factor: float) -> list[SampledGaussi
 
 
 class Terms:
-    """Each array has a value for each client."""
+    """Each array has a value for each client. `watched` are those whose training the witness sees."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, watched: Sequence[int], *, sees_server: bool) -> None:
+        self.watched, self.sees_server = list(watched), sees_server
+        self.is_watched = np.isin(plan.everyone, self.watched)
         self.plan, mechanism = plan, plan.mechanism
         self.clip_norm = mechanism.clip_norm or 0.0  # of the round that is running
         self.clip_norms = np.full(plan.rounds, self.clip_norm)

@@ -25,10 +25,11 @@ from fldp_audit.privacy.ledger import Ledger
 from fldp_audit.privacy.plan import Plan
 from fldp_audit.schema import Encoding
 from fldp_audit.store.contents import Outcome
-from fldp_audit.witness.counts import Counts
+from fldp_audit.witness.counts import Counts, CountsNoise
 from fldp_audit.witness.gradients import Reference
 from fldp_audit.witness.noise import Test
 from fldp_audit.witness.optimisers import ServerSteps
+from fldp_audit.witness.parties import rounds_to_examine
 from fldp_audit.witness.rounds import Rounds, Tests
 from fldp_audit.witness.spot_checks import SpotChecks
 from fldp_audit.witness.tails import error_budget
@@ -42,24 +43,36 @@ class Witness:
     """Guarantee: if training keeps to the plan, the examination is the same whatever the rows and the
     noise, except with a chance that `plan.witness_delta` pays for. No statistic leaves this object.
 
-    Assumes one site that holds all the clients, and round-off that is no worse than nudging the weights.
+    Assumes round-off that is no worse than nudging the weights. In a real federation the work is parted:
+    the witness of a `site` sees that one client, and the coordinator's has no `holdings`.
     """
 
     def __init__(
-        self, plan: Plan, holdings: Holdings, architecture: "Architecture", saved: Checkpoints
+        self,
+        plan: Plan,
+        holdings: Holdings | None,
+        architecture: "Architecture",
+        saved: Checkpoints,
+        site: int | None = None,
     ) -> None:
         self._plan, self._holdings, self._architecture = plan, holdings, architecture
-        self._terms, self._saved = Terms(plan), saved
-        self._counts = Counts(self._terms, holdings, architecture.schema)
+        watched = [] if holdings is None else plan.everyone if site is None else [site]
+        self._terms, self._saved = Terms(plan, watched, sees_server=site is None), saved
+        self._site, self._witnesses = (
+            site,
+            1 if holdings and site is None else len(plan.clients) + 1,
+        )
+        self._counts = holdings and Counts(self._terms, holdings, architecture.schema)
+        self._counts_noise = CountsNoise(self._terms, architecture.schema)
         self._passes = Passes(plan, architecture.schema)
         self._rounds: Rounds | None = None
         self._spot_checks: SpotChecks | None = None
         starts, state = saved.load("witness") or (0, b"[{}, 0, -1]")
         self._start = starts + 1
         self._problems, self._examined_before, self._last_round = json.loads(state)
-        self._budget = error_budget(Ledger.forecast(plan), self._start)
+        self._budget = error_budget(Ledger.forecast(plan), self._start, self._witnesses)
         self._sees_all = not (starts or saved.load("training"))
-        self._encoding = architecture.schema.encoding if self._sees_all else None
+        self._encoding = architecture.schema.encoding if self._sees_all and site is None else None
         self._terms.clip_norm = [self._terms.clip_norm, *saved_clip_norms(saved)][-1]
         self._tallies: Floats | None = None
         self._shown: np.ndarray | None = None
@@ -90,7 +103,7 @@ class Witness:
 
     def _shown_next(self, encoding: Encoding, weights: np.ndarray) -> None:
         """Whatever the server shows must follow from the releases so far."""
-        if self._encoding is not encoding:
+        if self._site is None and self._encoding is not encoding:
             if self._encoding is not None and self._passes.finished(self._encoding) != encoding:
                 self._accuse(
                     "counts", "The encoding of the columns does not follow from noisy counts."
@@ -104,7 +117,7 @@ class Witness:
 
     def _first_round(self, encoding: Encoding) -> Rounds:
         trainer, terms = self._architecture.trainer(encoding), self._terms
-        if self._plan.mechanism.clips_each_record:
+        if self._holdings and self._plan.mechanism.clips_each_record:
             loss, records = self._architecture.loss.losses, self._holdings.records(encoding)
             reference = Reference(trainer, records, loss, terms.clip_norm)
             self._spot_checks = SpotChecks(terms, reference)
@@ -121,6 +134,10 @@ class Witness:
 
     def asked(self, request: Request) -> None:
         """Before the site works out an answer."""
+        if self._site is not None and isinstance(request, TrainingRequest | ClippingRequest):
+            self._terms.clip_norm = (
+                request.clip_norm or self._terms.clip_norm
+            )  # the server's choice
         if not isinstance(request, TrainingRequest | EvaluationRequest):
             return
         self._shown_next(request.encoding, request.weights)
@@ -165,20 +182,22 @@ class Witness:
             self._rounds.server_added(noise.numpy(force=True)[0].copy())
 
     def scored(self, outputs: np.ndarray) -> None:
+        assert self._counts
         self._counts.outputs = outputs
 
     def counted(
         self, request: CountsRequest, rows: Indices, weights: Floats, exact: Floats, release: Floats
     ) -> None:
+        assert self._counts
         self._weigh_counts(self._counts.of_rows(request, rows, weights, exact))
         padded = np.append(exact, np.zeros(DECOYS))
-        self._weigh_counts(self._counts.of_noise(request, padded, release, by_server=False))
+        self._weigh_counts(self._counts_noise.of(request, padded, release, by_server=False))
 
     def pooled(
         self, request: CountsRequest, total: Floats, noisy: Floats, noise_std: float
     ) -> None:
         """The server's sum of the releases, before and after its own noise."""
-        self._weigh_counts(self._counts.of_noise(request, total, noisy, by_server=True))
+        self._weigh_counts(self._counts_noise.of(request, total, noisy, by_server=True))
         if isinstance(request, EvaluationRequest):
             self._tallies = noisy[:-DECOYS].copy()
         elif isinstance(request, ClippingRequest):
@@ -220,7 +239,7 @@ class Witness:
         self._save()
         self._saved.sync()
         examined = self._examined_before + (rounds.examined if rounds else 0)
-        released = sum(map(self._plan.is_released, range(self._plan.rounds)))
+        released = rounds_to_examine(self._plan, self._site)
         if self._sees_all and examined < released:
             self._accuse("rounds", "Some rounds ran out of the witness's sight.")
         if released and not rounds:
@@ -229,4 +248,6 @@ class Witness:
                 " against the last release."
             )
         problems = {name: self._problems[name] for name in ASPECTS if name in self._problems}
-        return Examination(problems, examined, values, self._start, self._limits)
+        return Examination(
+            problems, examined, values, self._start, self._limits, witnesses=self._witnesses
+        )

@@ -27,7 +27,7 @@ def test_clients_step_as_torch_does_with_a_proximal_term(is_adam):
     trainer = Trainer(model, (3,), 2)
     start = trainer.layout.weights_of(model).clone()
     cohort = Cohort.of([np.arange(20)], sample_rate=1.0, noise_multiplier=0, steps=6)
-    ((_, ours),) = trainer.train(start, records, cohort, Recipe(0.1, 0.7, None, is_adam, 2.0))
+    ((_, ours),) = trainer.updates(start, records, cohort, Recipe(0.1, 0.7, None, is_adam, 2.0))
     own = list(model.parameters())
     optimiser = (
         torch.optim.Adam(own, 0.1, (0.7, 0.99)) if is_adam else torch.optim.SGD(own, 0.1, 0.7)
@@ -37,7 +37,7 @@ def test_clients_step_as_torch_does_with_a_proximal_term(is_adam):
         pull = (torch.cat([each.flatten() for each in own]) - start).square().sum()
         (nn.functional.cross_entropy(model(records.features), records.labels) + pull).backward()
         optimiser.step()
-    torch.testing.assert_close(ours[0], trainer.layout.weights_of(model))
+    torch.testing.assert_close(start + ours[0], trainer.layout.weights_of(model))
 
 
 @pytest.mark.parametrize("name", ["sgd", "adam"])

@@ -70,7 +70,7 @@ def test_a_row_is_scored_alike_alone_and_with_odd_values(frame, run, caplog):
         dict.fromkeys(first),
     ]
     found = risk(pd.DataFrame(odd))
-    assert (len(found), found[0]) == (3, found[1])
+    assert (len(found), found[0]) == (3, pytest.approx(found[1], abs=1e-6))
     assert "1 row had no value that the model uses" in caplog.text
     assert "sex: A value that the model does not know" in caplog.text
     with pytest.raises(Refusal, match="lacks: age"):

@@ -32,8 +32,18 @@ class NoisyCounts:
         return noise_multiplier * math.sqrt(histograms)
 
     @classmethod
-    def add_noise(cls, counts: Floats, noise_multiplier: float | Floats, histograms: int) -> Floats:
-        """With one multiplier, or each bin's. The result is rounded, lest its last bits show the noise."""
+    def add_noise(
+        cls,
+        counts: Floats,
+        noise_multiplier: float | Floats,
+        histograms: int,
+        *,
+        rounds: bool = True,
+    ) -> Floats:
+        """With one multiplier, or each bin's. The result is rounded, lest its last bits show the noise.
+
+        A share that is masked must be rounded in the way that secure aggregation's proof covers.
+        """
         from fldp_audit.engine.randomness import SecureRandom
 
         stds = np.atleast_1d(noise_multiplier * cls.noise_std(1.0, histograms))
@@ -41,4 +51,5 @@ class NoisyCounts:
             return counts
         grid = 2.0 ** math.floor(math.log2(stds[stds > 0].min() / _GRID_POINTS_A_DEVIATION))
         noisy = counts + stds * SecureRandom().normal(counts.shape).astype(float)
-        return np.asarray(grid * np.rint(noisy / grid) + 0.0)  # + 0.0 drops the sign of a zero
+        # Adding 0.0 drops the sign of a zero.
+        return np.asarray(grid * np.rint(noisy / grid) + 0.0 if rounds else noisy)

@@ -20,8 +20,8 @@ class Unstackable(nn.Linear):
 
 def train_all(trainer, start, records, cohort, recipe):
     trained = start.new_empty(len(cohort), trainer.layout.size)
-    for models, weights in trainer.train(start, records, cohort, recipe):
-        trained[models] = weights
+    for models, updates in trainer.updates(start, records, cohort, recipe):
+        trained[models] = updates + (start if start.ndim == 1 else start[models])
     return trained
 
 

@@ -120,7 +120,7 @@ def about_the_median(tallies, outputs, labels, honest=Tallies.of):
     [
         ("clipping", (stacked, "clip_factors", scaled(stacked.clip_factors, 1.2)), {}),
         ("sampling", (sampling, "successes", too_often), {}),
-        ("counts", (NoisyCounts, "add_noise", lambda _, counts, *__: counts), {}),
+        ("counts", (NoisyCounts, "add_noise", lambda _, counts, *__, **___: counts), {}),
         ("counts", (counting, "histograms", stretched), {}),
         ("counts", (Tallies, "of", about_the_median), {}),
         ("rounds", (Server, "_gain", scaled(Server._gain, 2)), {"centre_inputs": "no"}),

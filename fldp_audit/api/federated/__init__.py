@@ -1,0 +1,1 @@
+"""A study across separate processes: a site's side, a coordinator's, and both on one machine."""

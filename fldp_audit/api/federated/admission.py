@@ -1,0 +1,119 @@
+"""Whether a site's rules allow a proposal. No row is in reach, so each refusal may be sent back."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import PurePath
+
+from fldp_audit.accountants import calibrate
+from fldp_audit.common.errors import Refusal
+from fldp_audit.network.identities import Card
+from fldp_audit.network.proposals import file_hash, refuse_undeclared, study_of
+from fldp_audit.network.protocol import PROTOCOL, Proposal
+from fldp_audit.network.site_folder import STRONGEST_FIRST, Rules, SiteFolder
+from fldp_audit.privacy.cohort import Entry
+from fldp_audit.sites.site import RequestRefused
+from fldp_audit.store.cohort_file import CohortFile
+from fldp_audit.study import PrivacyOptions, Study
+from fldp_audit.study.options import CODE
+
+_LEAST_USUAL_DELTA = 1e-9
+_LEAST_SHARE_SPENT = 0.95  # of a study's budget
+
+
+@contextmanager
+def openly() -> Iterator[None]:
+    """For work that reads no row. Only its refusals are told to the coordinator."""
+    try:
+        yield
+    except Refusal as refusal:
+        raise RequestRefused(str(refusal)) from refusal
+
+
+def roster_of(site: SiteFolder, proposal: Proposal) -> list[Card]:
+    pinned = {card.fingerprint: card for card in (*site.pinned("site"), site.card)}
+    if site.card.fingerprint not in proposal.roster or len(set(proposal.roster)) < len(
+        proposal.roster
+    ):
+        raise Refusal("The study must name this site, and each site once.")
+    for fingerprint in (each for each in proposal.roster if each not in pinned):
+        raise Refusal(
+            f"The study has a site with the card {fingerprint[:32]}, which this site has not pinned."
+        )
+    return [pinned[each] for each in proposal.roster]
+
+
+def _refuse_weaker_trust(privacy: PrivacyOptions, rules: Rules, sites: int) -> None:
+    if STRONGEST_FIRST.index(privacy.trust) > STRONGEST_FIRST.index(rules.allow_trust):
+        raise Refusal(
+            f"The study asks for {privacy.trust} trust, and this site allows none weaker than"
+            f" {rules.allow_trust}."
+        )
+    if privacy.trust == "distributed" and privacy.colluders < (
+        least := min(rules.colluders, sites - 1)
+    ):
+        raise Refusal(f"This site needs noise that holds with --colluders {least}.")
+
+
+def _own_copy(rules: Rules, name: str, hashed: str | None) -> str:
+    """What the study names is looked up among what the operator allowed, and never opened itself."""
+    for allowed in rules.allow_models:
+        is_named = name in (allowed, PurePath(allowed).name)
+        if is_named and hashed == (file_hash(allowed) if ":" in PurePath(allowed).name else None):
+            return allowed
+    raise Refusal(
+        f"This site has not approved {name[:100]!r}"
+        + ", or not that version of it" * bool(hashed)
+        + "."
+    )
+
+
+def _refuse_hopeless(cohort_file: str, privacy: PrivacyOptions) -> None:
+    """The exact cost follows from the plan. This spares the operator a study that surely costs too much."""
+    assert privacy.epsilon
+    noise = calibrate(
+        sample_rate=1.0,
+        epsilon=_LEAST_SHARE_SPENT * privacy.epsilon,
+        steps=1,
+        delta=privacy.delta or _LEAST_USUAL_DELTA,
+    )
+    least = Entry(
+        run_id="",
+        folder="",
+        day="",
+        what="",
+        unit="record",
+        trust=privacy.trust,
+        mu=1 / noise,
+        slack=0,
+    )
+    CohortFile(cohort_file).read().with_entry(least, "At the least, this study")
+
+
+def admitted(site: SiteFolder, proposal: Proposal) -> Study:
+    """The study as this site would run it: on its own data, and with its own copy of any code."""
+    rules, own = site.rules, site.own_options
+    if proposal.protocol != PROTOCOL:
+        raise Refusal("The coordinator has another release of fldp-audit.")
+    study = study_of(proposal)
+    _refuse_weaker_trust(study.privacy, rules, len(roster_of(site, proposal)))
+    # Where no model is named, the rule picks a linear one.
+    named = {name: study.settings()[name] for name in (*CODE, "encoder")}
+    if not (named["model"] or {"logreg", "linear"} & set(rules.allow_models)):
+        raise Refusal("This site has not approved a linear model.")
+    local = {
+        k: _own_copy(rules, v, proposal.code.get(k)) for k, v in named.items() if v is not None
+    }
+    if site.cohort:
+        refuse_undeclared(study)
+        if own.data.person_column and study.privacy.unit == "record":
+            raise Refusal(
+                "People may have several rows at this site, so the study needs --unit person."
+            )
+        if site.study(proposal.run_id).state in ("waiting", "approved"):
+            _refuse_hopeless(site.cohort, study.privacy)
+    both = {
+        name: (*getattr(study.data, name), *getattr(own.data, name)) for name in ("missing", "keep")
+    }
+    return Study.of(
+        study, own.given | local | both | {"unit": study.privacy.unit, "cohort": site.cohort}
+    )

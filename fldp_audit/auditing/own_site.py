@@ -1,0 +1,37 @@
+"""A run across machines, as one of its sites can attack it."""
+
+import math
+from dataclasses import replace
+
+from fldp_audit.auditing.owned_run import OwnedRun
+from fldp_audit.engine.vectors import noise_like
+from fldp_audit.privacy.plan import Plan
+from fldp_audit.privacy.trust import Local
+
+
+def note_on_own_site(plan: Plan) -> str:
+    return (
+        "This site has its own rows and updates alone. So its shadow models stand for this site and not"
+        " for the whole federation, and no other site was played."
+    ) + (
+        " The server was given this site's updates under fresh noise of the other sites' size, as one"
+        " that knew all their rows would see them."
+    ) * (not plan.trust.server_sees_updates)
+
+
+def at_own_site(run: OwnedRun, site: int) -> OwnedRun:
+    """With the site as the only client. The ledger, and so all that the claim allows, stays as it is."""
+    plan, client, rounds = run.plan, run.plan.clients[site], run.rounds
+    trust = plan.trust
+    if not trust.server_sees_updates:
+        others = plan.clients_per_round - 1
+        std = plan.update_noise_stds[site] * math.sqrt(others)
+        rounds = [e._replace(updates=e.updates + noise_like(e.updates, float(std))) for e in rounds]
+        trust = Local()
+        client = replace(client, noise_multiplier=client.noise_multiplier * math.sqrt(others + 1))
+    return replace(
+        run,
+        plan=replace(plan, trust=trust, clients=(client,), schedule=None, cover=()),
+        holdings=run.holdings.only(site),
+        rounds=[each._replace(clients=0 * each.clients) for each in rounds],
+    )

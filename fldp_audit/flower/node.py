@@ -1,0 +1,48 @@
+"""A site's side of Flower: it answers the messages of its supernode."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+import httpx
+from flwr.supercore.constant import TaskType
+
+from fldp_audit.flower.mailbox import Mailbox
+from fldp_audit.flower.processes import LOOPBACK, Child
+from fldp_audit.network.protocol import TOO_LARGE, UNKNOWN_SENDER
+
+logger = logging.getLogger(__name__)
+
+_POLL_IN_A_STUDY, _POLL_AT_REST = 0.08, 0.4  # seconds
+_IDLE_AFTER, _AT_REST_AFTER = 1.0, 30.0  # seconds
+
+
+def answer_messages(
+    node: Child, port: int, answer: Callable[[bytes], bytes], when_idle: Callable[[], None]
+) -> NoReturn:
+    """Guarantee: nothing of an app is unpacked or run. A message reaches `answer` as bytes, or not at all."""
+    latest, told = time.monotonic(), ""
+    with Mailbox(f"{LOOPBACK}:{port}", None) as mailbox:
+        while True:
+            if node.keep_alive() and (cause := node.last_words) != told:
+                logger.warning("The Flower node ended, and is started again. %s", told := cause)
+            try:
+                # A node waits for a reply to any kind of task, so each gets one.
+                if mailbox.claim(TaskType.CLIENT_APP, TaskType.AGENT_APP) is not None:
+                    for letter in mailbox.receive():
+                        if letter.content is None:
+                            mailbox.reply(
+                                letter, TOO_LARGE if letter.is_too_large else UNKNOWN_SENDER
+                            )
+                        else:
+                            mailbox.reply(letter, letter.content and answer(letter.content))
+                    mailbox.finish()
+                    latest = time.monotonic()
+                elif time.monotonic() > latest + _IDLE_AFTER:
+                    when_idle()
+            except httpx.HTTPError as problem:  # the coordinator asks again
+                logger.debug("The node did not answer: %r", problem)
+            time.sleep(
+                _POLL_IN_A_STUDY if time.monotonic() < latest + _AT_REST_AFTER else _POLL_AT_REST
+            )

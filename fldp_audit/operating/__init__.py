@@ -1,0 +1,1 @@
+"""What the operators of sites and coordinators call. Only what reads rows waits for torch."""
