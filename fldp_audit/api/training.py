@@ -50,6 +50,7 @@ from fldp_audit.witness.witness import Witness
 logger = logging.getLogger(__name__)
 
 MOST_SITES_ON_ONE_MACHINE = 32
+SITES_OWN_DATA = "the sites' own data"
 _PACKAGES = "fldp-audit", "torch", "numpy", "scipy", "opacus", "prv-accountant", "scikit-learn"
 
 

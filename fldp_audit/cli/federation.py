@@ -12,6 +12,7 @@ from fldp_audit.cli.cohorts import show_balance
 from fldp_audit.cli.frame import Answer, command
 from fldp_audit.cli.options import PATH, given, study_options
 from fldp_audit.common import serial
+from fldp_audit.presentation.rounding import rounded_up
 from fldp_audit.study import flag
 from fldp_audit.study.keywords import SiteKeywords
 from fldp_audit.study.options import PARTS, TrustName
@@ -171,7 +172,10 @@ def serve_superlink(folder: Path, listen: str | None) -> Answer:
 def _show_study(study: "StudyAtSite") -> None:
     from fldp_audit.cli.terminal import say, show_table
 
-    settings: dict[str, Any] = {"trust": "local", "model": "linear"} | study.settings
+    settings: dict[str, Any] = {
+        "trust": "local",
+        "model": "none named, so a linear one",
+    } | study.settings
     tables = {name: settings.pop(name, {}) for name in ("disclosure", "columns")}
     rows = [["sites", ", ".join(study.sites)]]
     rows += [[name.replace("_", " "), text] for name, text in tables["disclosure"].items() if text]
@@ -188,6 +192,11 @@ def _show_study(study: "StudyAtSite") -> None:
         left=(0, 1),
         title=f"Study {study.id}: {study.state}",
     )
+    if study.would_reach:
+        say(
+            f"It would take this site to about ε = {rounded_up(study.would_reach)}, or more if its"
+            " batches are small."
+        )
     if study.sent:
         shown = (
             study.sent
@@ -247,6 +256,11 @@ def show(folder: Path, study: str | None) -> Answer:
         _show_study(status.studies[0]) if study else _show_site(status)
         if status.budget:
             show_balance(status.budget, with_runs=False)
+        for each in (each for each in status.studies if each.suspicions):
+            say(
+                f"A check on the real rows failed in the study {each.id[:8]}. {' '.join(each.suspicions)}",
+                "bold red",
+            )
         for each in (each for each in status.studies if each.state == "waiting"):
             step = "approve" if study else "show"
             say(

@@ -15,10 +15,13 @@ from fldp_audit.engine.products import product
 
 _GRAM_ROUND_OFF = 3e-7
 _BLOCK = 1024
+_UNDERFLOW = torch.finfo(torch.float32).tiny  # the most that one square can lose
 _VECTOR_WIDTH = 16  # a product with fewer columns than this is slow
 
 
 def _squared_norm(values: Tensor) -> Tensor:
+    if values.shape[-1] == 1:
+        return values[..., 0].square()
     norm: Tensor = torch.linalg.vector_norm(values, dim=-1)
     return norm.square_()
 
@@ -32,12 +35,22 @@ def squared_lengths(values: Tensor) -> Tensor:
     return blocks.sum(dim=-1) + _squared_norm(values[..., whole:])
 
 
+def squared_factor(values: Tensor) -> Tensor:
+    """Never too small, for a factor whose underflow the other factor could make large again."""
+    return squared_lengths(values).add_(values.shape[-1] * _UNDERFLOW)
+
+
 def _gram_norms(left: Tensor, right: Tensor, width: int) -> Tensor:
     """From the positions' inner products, which are sums of up to `width` terms."""
     terms = left * right
     # Positions may cancel each other, so the round-off is relative to their separate norms.
     separate = terms.diagonal(dim1=1, dim2=2).sqrt().sum(dim=1).square_()
-    return terms.sum(dim=(1, 2)).clamp_(min=0) + _GRAM_ROUND_OFF * math.sqrt(width + 16) * separate
+    traces = sum(each.diagonal(dim1=1, dim2=2).sum(dim=1) for each in (left, right))
+    lost = (
+        _GRAM_ROUND_OFF * math.sqrt(width + 16) * separate
+        + _UNDERFLOW * width * terms.shape[1] * traces
+    )
+    return terms.sum(dim=(1, 2)).clamp_(min=0) + lost
 
 
 class Explicit(NamedTuple):
@@ -61,7 +74,7 @@ class Products(NamedTuple):
 
     def squared_norms(self) -> Tensor:
         if self.inputs.shape[1] == 1:
-            return squared_lengths(self.outputs[:, 0]) * squared_lengths(self.inputs[:, 0])
+            return squared_factor(self.outputs[:, 0]) * squared_factor(self.inputs[:, 0])
         return _gram_norms(
             self.outputs @ self.outputs.mT,
             self.inputs @ self.inputs.mT,

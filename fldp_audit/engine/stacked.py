@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fldp_audit.engine.backend import Backend, OutputGradient, clip_factors
 from fldp_audit.engine.layout import Layout
 from fldp_audit.engine.products import products
-from fldp_audit.engine.record_gradients import squared_lengths
+from fldp_audit.engine.record_gradients import squared_factor
 from fldp_audit.engine.sampling import Batch
 
 
@@ -52,9 +52,7 @@ def _stages(model: nn.Module, layout: Layout) -> list[_Dense | _Activation]:
 
 
 def _squares(values: Tensor) -> Tensor:
-    if values.shape[-1] == 1:
-        return values.square()
-    return squared_lengths(values).unsqueeze(-1)
+    return squared_factor(values).unsqueeze(-1)
 
 
 class Stacked(Backend):

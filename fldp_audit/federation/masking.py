@@ -4,7 +4,8 @@ No mask is ever opened, so a sum needs every site of its round. docs/privacy.md 
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
@@ -55,23 +56,31 @@ def discrete_gaussian(centres: Floats) -> Words:
     return ((np.fmod(whole, MODULUS).astype(np.int64) + steps) % MODULUS).astype(np.uint64)
 
 
-class Masker:
-    """One site's side. `keys` has each site's key for this study, and `study` names all that they agreed."""
+class MaskKeys(NamedTuple):
+    site: int
+    secret: bytes
+    public: Sequence[bytes]  # each site's key for this study
+    study: bytes  # names all that the sites agreed
 
-    def __init__(
-        self, plan: Plan, site: int, secret: bytes, keys: Sequence[bytes], study: bytes
-    ) -> None:
-        own = X25519PrivateKey.from_private_bytes(secret)
-        self._plan, self._site, self._study = plan, site, study
-        self._shared: Mapping[int, bytes] = {
+
+class Masker:
+    """One site's side."""
+
+    def __init__(self, plan: Plan, keys: MaskKeys) -> None:
+        own = X25519PrivateKey.from_private_bytes(keys.secret)
+        self._plan, self._site, self._study = plan, keys.site, keys.study
+        self._shared = {
             other: own.exchange(X25519PublicKey.from_public_bytes(key))
-            for other, key in enumerate(keys)
-            if other != site
+            for other, key in enumerate(keys.public)
+            if other != keys.site
         }
 
     def _mask(self, other: int, request: Request, size: int) -> Words:
-        """Two sites that were sent different requests get different masks, which never cancel."""
-        context = f"mask {request.purpose} {request.number} ".encode() + request.digest()
+        """For this request and this pair alone, even if a third site offers a copy of one's key."""
+        first, second = sorted((self._site, other))
+        context = (
+            f"mask {first} {second} {request.purpose} {request.number} ".encode() + request.digest()
+        )
         key = HKDF(SHA256(), 32, self._study, context).derive(self._shared[other])
         stream = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
         return np.frombuffer(stream.update(bytes(8 * size)), "<u8")

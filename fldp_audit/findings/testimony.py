@@ -20,6 +20,13 @@ ASPECTS = {
 }
 
 
+_CLIPPING_IF_WARY = (
+    "Where records are clipped, made-up ones were each clipped on their own at the run's weights."
+    " The real rows'"
+    " clipping and counts are not covered here: each site's operator alone is told of those."
+)
+
+
 def digest(content: Any) -> str:
     """Of bytes, or of JSON values however they are laid out."""
     if not isinstance(content, bytes):
@@ -36,6 +43,7 @@ class Examination:
     starts: int  # 1, and one more for each resume
     limits: list[str]
     witnesses: int = added(1)  # who share the false-alarm rate: each site's, and the coordinator's
+    is_wary: bool = added(False)  # what it found on real rows went to the site's operator alone
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +85,8 @@ class Testimony:
                 else None,
                 of_real_run=True,
             )
-            for aspect, summary in ASPECTS.items()
+            for aspect, summary in (
+                ASPECTS | ({"clipping": _CLIPPING_IF_WARY} if seen.is_wary else {})
+            ).items()
             if aspect in seen.problems or seen.rounds or aspect == "ledger"
         ]

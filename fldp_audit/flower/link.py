@@ -39,7 +39,7 @@ clientapp = "none:app"
 # empty ones. It takes 0.5 for any message.
 _POLL, _NUDGE_AFTER, _NUDGES_END = 0.05, 0.3, 15.0
 _FIRST_REPEAT, _LONGEST_REPEAT = 10.0, 120.0
-_BEFORE_RECONNECTING, _TOLD_AFTER = 1.0, 20.0
+_BEFORE_RECONNECTING, _TOLD_AFTER = 1.0, 10.0
 
 
 def _control(address: str, certificate: bytes) -> "closing[ControlHttpClient]":
@@ -105,11 +105,9 @@ class Link:
 
     def _connect(self) -> None:
         numbers = register(self._address, self._certificate, self._sites)
-        with suppress(httpx.HTTPError):
-            self._mailbox.finish()
         own = submit(self._address, self._certificate, self._app)
         while (claimed := self._mailbox.claim(TaskType.SERVER_APP)) not in (None, own):
-            self._mailbox.finish()
+            logger.info("Passed over somebody else's app.")
         self._nodes = list(map(_Node, numbers)) if claimed else []
 
     def _send(self, letters: Mapping[int, bytes], *, nudges: bool) -> None:
@@ -172,11 +170,14 @@ class Link:
                         f"What answers at {self._address} is not this coordinator's superlink."
                     ) from problem
                 logger.debug("The superlink did not answer: %r", problem)
-                self._nodes, silent = [], f"the superlink at {self._address}"
+                self._nodes, silent = (
+                    [],
+                    f"the superlink at {self._address}, which fldp-audit coordinator serve starts",
+                )
                 time.sleep(_BEFORE_RECONNECTING)
             if waited > self._patience and len(replies) < len(letters):
                 raise Failure(
-                    f"There was no answer from {silent} for {self._patience:g} seconds. Nothing is lost:"
+                    f"For {self._patience:g} seconds there was no answer from {silent}. Nothing is lost:"
                     " repeat this command with --resume."
                 )
             if waited > _TOLD_AFTER and silent != told:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
@@ -30,6 +30,13 @@ class Letter(NamedTuple):
     is_too_large: bool = False
 
 
+class _Arriving(NamedTuple):
+    header: Any
+    name: str
+    missing: list[str]
+    found: dict[str, bytes]
+
+
 class Mailbox:
     """Without a `certificate` the connection is in the clear, for a node on this machine."""
 
@@ -39,7 +46,7 @@ class Mailbox:
             address, certificate is None, certificate, [self]
         )
         self._token, self._run_id, self._node = "", 0, node_pb2.Node()
-        self._closed = threading.Event()
+        self._closed, self._arriving = threading.Event(), list[_Arriving]()
         threading.Thread(target=self._beat, daemon=True).start()
 
     def __enter__(self) -> Self:
@@ -64,20 +71,28 @@ class Mailbox:
                     self._client.SendTaskHeartbeat(runtime_pb2.SendTaskHeartbeatRequest())
 
     def claim(self, *kinds: str) -> str | None:
-        """Takes the next task, if there is one, and returns the hash of its app. The app is left unopened."""
-        self._token = ""
+        """Takes the next task, if there is one, and returns the hash of its app. The app is left unopened.
+
+        It ends the task before, whose sender may have stopped in mid-message.
+        """
         found = self._client.AcquireTask(runtime_pb2.AcquireTaskRequest(supported_task_types=kinds))
         if not found.token:
             return None
+        with suppress(httpx.HTTPError):
+            self.finish()
         self._token = found.token
         given = self._client.PullTaskInput(runtime_pb2.PullTaskInputRequest())
         self._run_id, self._node = given.run.run_id, node_pb2.Node(node_id=given.context.node_id)
         return str(given.run.fab_hash)
 
     def finish(self) -> None:
-        if self._token:
-            self._client.PushTaskOutput(runtime_pb2.PushTaskOutputRequest(sub_status="completed"))
-        self._token = ""
+        try:
+            if self._token:
+                self._client.PushTaskOutput(
+                    runtime_pb2.PushTaskOutputRequest(sub_status="completed")
+                )
+        finally:
+            self._token, self._arriving = "", []
 
     def online(self) -> set[int]:
         return {each.node_id for each in self._client.GetNodes(runtime_pb2.GetNodesRequest()).nodes}
@@ -128,33 +143,50 @@ class Mailbox:
         route = asked.dst_node_id, asked.src_node_id, asked.message_id, asked.group_id
         self._push([(Metadata(self._run_id, "", *route, now, left, asked.message_type), content)])
 
-    def _letter(self, message: Any, tree: Any) -> Letter:
-        header = message.metadata
-        names = [each.object_id for each in inflatable_object.iterate_object_tree(tree)]
-        found: Mapping[str, bytes] = {}
-        if not message.HasField("error") and len(names) == _OBJECTS:
-            pull = inflatable_protobuf_utils.make_pull_object_fn_protobuf(
-                self._client.PullObject, self._node, self._run_id
-            )
-            with suppress(inflatable_utils.ObjectPullError):
-                found = inflatable_utils.pull_objects(
-                    names, pull, max_time=120, initial_backoff=0.02
-                )
-        received = message_pb2.ConfirmMessageReceivedRequest(
-            node=self._node, run_id=self._run_id, message_object_id=tree.object_id
+    def _letter(self, arriving: _Arriving) -> Letter | None:
+        """None while a part is still on its way."""
+        header, name, missing, found = arriving
+        pull = inflatable_protobuf_utils.make_pull_object_fn_protobuf(
+            self._client.PullObject, self._node, self._run_id
         )
-        self._client.ConfirmMessageReceived(received)
+        try:
+            while missing:
+                part = pull(missing[-1])
+                if len(found) < _OBJECTS:  # one of ours has no more
+                    found[missing[-1]] = part
+                missing.pop()
+        except inflatable_utils.ObjectUnavailableError:
+            return None
+        except inflatable_utils.ObjectPullError:
+            found.clear()
+        self._client.ConfirmMessageReceived(
+            message_pb2.ConfirmMessageReceivedRequest(
+                node=self._node, run_id=self._run_id, message_object_id=name
+            )
+        )
         if sum(map(len, found.values())) > MOST_BYTES:
             return Letter(header, None, is_too_large=True)
         try:
-            whole = inflatable_utils.inflate_object_from_contents(tree.object_id, dict(found))
-            content = whole.content[_FIELD][_FIELD]
+            content = inflatable_utils.inflate_object_from_contents(name, found).content[_FIELD][
+                _FIELD
+            ]
         except Exception:  # anyone who reaches the superlink can send anything
             content = None
         return Letter(header, content if isinstance(content, bytes) else None)
 
+    def arrived(self) -> list[Letter]:
+        letters = [self._letter(each) for each in self._arriving]
+        self._arriving = [
+            e for e, letter in zip(self._arriving, letters, strict=True) if not letter
+        ]
+        return [each for each in letters if each]
+
     def receive(self, replies_to: Sequence[str] = ()) -> list[Letter]:
+        """Those that have arrived whole. It never waits."""
         found = self._client.PullMessages(
             runtime_pb2.PullAppMessagesRequest(message_ids=replies_to)
         )
-        return list(map(self._letter, found.messages_list, found.message_object_trees))
+        for message, tree in zip(found.messages_list, found.message_object_trees, strict=True):
+            parts = [each.object_id for each in inflatable_object.iterate_object_tree(tree)]
+            self._arriving.append(_Arriving(message.metadata, tree.object_id, parts, {}))
+        return self.arrived()

@@ -3,19 +3,39 @@
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NoReturn
 
 import httpx
 from flwr.supercore.constant import TaskType
 
-from fldp_audit.flower.mailbox import Mailbox
+from fldp_audit.flower.mailbox import Letter, Mailbox
 from fldp_audit.flower.processes import LOOPBACK, Child
 from fldp_audit.network.protocol import TOO_LARGE, UNKNOWN_SENDER
 
 logger = logging.getLogger(__name__)
 
+_NOT_LET_IN = "[code: 2004]"
 _POLL_IN_A_STUDY, _POLL_AT_REST = 0.08, 0.4  # seconds
 _IDLE_AFTER, _AT_REST_AFTER = 1.0, 30.0  # seconds
+
+
+def _cause(node: Child) -> str:
+    if _NOT_LET_IN in (words := node.last_words):
+        return (
+            "The superlink does not let it in yet: it has only just started, or the coordinator"
+            " has not pinned this site, or this site's last node was killed under a minute ago."
+        )
+    return words
+
+
+def _reply(letter: Letter, answer: Callable[[bytes], bytes]) -> bytes:
+    if letter.content is not None:
+        return letter.content and answer(letter.content)
+    logger.warning(
+        "Refused a message that is %s.", "too large" if letter.is_too_large else "none of ours"
+    )
+    return TOO_LARGE if letter.is_too_large else UNKNOWN_SENDER
 
 
 def answer_messages(
@@ -25,24 +45,21 @@ def answer_messages(
     latest, told = time.monotonic(), ""
     with Mailbox(f"{LOOPBACK}:{port}", None) as mailbox:
         while True:
-            if node.keep_alive() and (cause := node.last_words) != told:
+            if node.keep_alive() and (cause := _cause(node)) != told:
                 logger.warning("The Flower node ended, and is started again. %s", told := cause)
             try:
                 # A node waits for a reply to any kind of task, so each gets one.
-                if mailbox.claim(TaskType.CLIENT_APP, TaskType.AGENT_APP) is not None:
-                    for letter in mailbox.receive():
-                        if letter.content is None:
-                            mailbox.reply(
-                                letter, TOO_LARGE if letter.is_too_large else UNKNOWN_SENDER
-                            )
-                        else:
-                            mailbox.reply(letter, letter.content and answer(letter.content))
+                is_new = mailbox.claim(TaskType.CLIENT_APP, TaskType.AGENT_APP) is not None
+                if letters := mailbox.receive() if is_new else mailbox.arrived():
+                    mailbox.reply(letters[0], _reply(letters[0], answer))
                     mailbox.finish()
-                    latest = time.monotonic()
+                    latest, told = time.monotonic(), ""
                 elif time.monotonic() > latest + _IDLE_AFTER:
                     when_idle()
             except httpx.HTTPError as problem:  # the coordinator asks again
                 logger.debug("The node did not answer: %r", problem)
+                with suppress(httpx.HTTPError):
+                    mailbox.finish()
             time.sleep(
                 _POLL_IN_A_STUDY if time.monotonic() < latest + _AT_REST_AFTER else _POLL_AT_REST
             )

@@ -28,7 +28,8 @@ _QUIET = {
 }
 _BEFORE_RESTART = 3.0  # seconds
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
-_LAST_WORDS = 400
+_ROUTINE = re.compile(r"(\S+ )?INFO\b")
+_LAST_LINES = 5
 
 
 def free_port() -> int:
@@ -83,8 +84,14 @@ class Child:
 
     @property
     def last_words(self) -> str:
-        text = _COLOURS.sub("", self.log.read_text(errors="replace"))
-        return " ".join(text.split())[-_LAST_WORDS:] or "It gave no cause."
+        if (status := self.status or 0) < 0:
+            return f"It was ended by signal {-status}."
+        lines = _COLOURS.sub("", self.log.read_text(errors="replace")).splitlines()
+        causes = [each.strip() for each in lines if each.strip() and not _ROUTINE.match(each)]
+        return (
+            " ".join(causes[-_LAST_LINES:])
+            or f"It gave no cause, and had the exit status {status}."
+        )
 
     def keep_alive(self) -> bool:
         """Returns whether it has just been found ended."""

@@ -26,7 +26,6 @@ READING = (
         "event",
         "classes",
         "columns",
-        "person_column",
         "text",
         "group",
         "keep",
@@ -84,6 +83,8 @@ def refuse_undeclared(study: Study) -> None:
         raise Refusal(
             "A study across sites must declare its classes, with --classes, or another --task."
         )
+    if len(data.declared_names) < len(data.columns):
+        raise Refusal("The study has two columns whose names differ only in case or spacing.")
     unread = {name_key(each) for each in (*data.roles, *data.drop, *data.text) if each}
     for name, facts in data.columns.items():
         if not (facts.kind or facts.categories or name_key(name) in unread):
@@ -96,7 +97,7 @@ def refuse_undeclared(study: Study) -> None:
 def reading_of(proposal: Proposal) -> str:
     """Equal for two proposals only if a site would read its rows in the same way for both."""
     settings = proposal.settings
-    return digest_of([[settings.get(name) for name in READING], proposal.code])
+    return serial.dumps([[settings.get(name) for name in READING], proposal.code])
 
 
 def propose(study: Study, run_id: str, sites: Sequence[Card]) -> Proposal:

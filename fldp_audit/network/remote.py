@@ -90,13 +90,20 @@ class RemoteSites:
                 replies[site] = reply_in(opened)
             except ValueError as problem:
                 raise self._blame(site, f"sent a malformed reply ({problem})") from problem
-        refusals = [
-            f"{self.cards[site].name} refuses: {reply.refusal[:_LONGEST_REASON]}"
-            for site, (reply, _) in replies.items()
-            if reply.refusal is not None
-        ]
-        if refusals:
-            raise Refusal(" ".join(refusals))
+        refusing: dict[str, list[str]] = {}
+        for site, (reply, _) in replies.items():
+            if reply.refusal is not None:
+                refusing.setdefault(reply.refusal[:_LONGEST_REASON], []).append(
+                    self.cards[site].name
+                )
+        if refusing:
+            text = " ".join(
+                f"{', '.join(names)} refuse{'s' * (len(names) == 1)}: {reason}"
+                for reason, names in refusing.items()
+            )
+            for card in self.cards:
+                text = text.replace(card.fingerprint, f"{card.fingerprint} ({card.name})")
+            raise Refusal(text)
         return replies
 
     def schema(self, patience: float) -> Schema:

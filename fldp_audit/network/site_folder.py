@@ -49,6 +49,7 @@ class Consent:
     offer: Offer
     mask_secret: str | None  # forgotten when the study ends
     shuffle_key: str | None
+    source: str  # a hash of the data's files, and of how the site says that they are written
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +92,15 @@ class StudyFile:
 
     def refuse(self) -> None:
         write_atomically(self.path / "refused", "")
+
+    @property
+    def suspicions(self) -> tuple[str, ...]:
+        return tuple(self._read(list[str], "suspicions.json") or ())
+
+    def note_suspicion(self, problem: str) -> None:
+        write_atomically(
+            self.path / "suspicions.json", stored([*self.suspicions, problem]), owner_only=True
+        )
 
     def mark_audited(self) -> None:
         write_atomically(self.path / "audited", "")

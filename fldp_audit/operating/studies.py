@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from fldp_audit.common.errors import Refusal
 from fldp_audit.network.identities import Card
+from fldp_audit.network.proposals import study_of
 from fldp_audit.network.site_folder import (
     Rules,
     Sent,
@@ -13,7 +14,9 @@ from fldp_audit.network.site_folder import (
     State,
     StudyFile,
 )
+from fldp_audit.privacy.defaults import MAX_DELTA
 from fldp_audit.store.balances import Balance, show_cohort
+from fldp_audit.store.cohort_file import CohortFile
 
 if TYPE_CHECKING:
     from fldp_audit.data.review import Review
@@ -26,7 +29,9 @@ class StudyAtSite:
     sites: list[str]
     settings: dict[str, Any]  # all that the coordinator asks for
     code: dict[str, str]
+    would_reach: float | None  # about what the site will have spent after it, if it has not begun
     sent: list[Sent]
+    suspicions: tuple[str, ...]  # of the witness, on real rows
     folder: str | None  # with the site's own reports
 
 
@@ -57,13 +62,20 @@ def _described(site: SiteFolder, file: StudyFile) -> StudyAtSite:
         {e.fingerprint: e.name for e in (site.card, *site.pinned("site"))},
     )
     assert proposal
+    would_reach, asked = None, study_of(proposal).privacy
+    if site.cohort and asked.epsilon and file.state in ("waiting", "approved"):
+        would_reach = (
+            CohortFile(site.cohort).read().about_after(asked.epsilon, asked.delta or MAX_DELTA)
+        )
     return StudyAtSite(
         id=file.run_id,
         state=file.state,
         sites=[names.get(each, each) for each in proposal.roster],
         settings=proposal.settings,
         code=proposal.code,
+        would_reach=would_reach,
         sent=file.sent(),
+        suspicions=file.suspicions,
         folder=str(file.run) if file.run.exists() else None,
     )
 

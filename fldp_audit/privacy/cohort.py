@@ -84,6 +84,12 @@ class Cohort:
         cap = 1 / calibrate(sample_rate=1.0, epsilon=self.epsilon, steps=1, delta=delta)
         return _epsilon(math.sqrt(max(cap**2 - math.hypot(*self._mus) ** 2, 0)), self.delta * 1.01)
 
+    def about_after(self, epsilon: float, delta: float) -> float:
+        """What would be spent after one more run of that ε on whole batches. Small batches cost more."""
+        return self.epsilon_of(
+            *self._mus, 1 / calibrate(sample_rate=1.0, epsilon=epsilon, steps=1, delta=delta)
+        )
+
     def cost(self, plan: Plan, site: int | None = None) -> tuple[float, float]:
         """The μ and the slack of the whole plan, if it is the next run. Other trials have their own entries.
 

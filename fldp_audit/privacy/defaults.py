@@ -54,7 +54,7 @@ _NETWORK = TrainingDefaults(
     max_adam_rate=0.01,
 )
 _MOST_NARROW_INPUTS = 200
-_MAX_DELTA = 1e-5
+MAX_DELTA = 1e-5
 
 
 LINEAR_MODELS = "logreg", "linear"
@@ -161,7 +161,7 @@ def defaults_for(
 def default_delta(all_units: int, units_in_one_release: int) -> float:
     """1e-5, or the power of ten below 1/n for all units, and below half of that for one release."""
     limit = min(1 / (all_units + 1), 0.5 / units_in_one_release)
-    return float(min(_MAX_DELTA, 10.0 ** math.floor(math.log10(limit))))
+    return float(min(MAX_DELTA, 10.0 ** math.floor(math.log10(limit))))
 
 
 def largest_rate(stable: float, noise_per_rate: float, defaults: TrainingDefaults) -> float:

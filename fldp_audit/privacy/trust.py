@@ -119,9 +119,7 @@ class Distributed(TrustModel):
 
     def condition(self, *, is_real: bool) -> str:
         if is_real:
-            return (
-                "Each site masked what it sent, and relies on the other sites adding their noise."
-            )
+            return "Each site masked what it sent, so that the server saw only sums."
         return (
             "This relies on secure aggregation, which was simulated as an ideal sum. A deployment must"
             " provide it."

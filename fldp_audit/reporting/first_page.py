@@ -22,6 +22,7 @@ VERDICTS: dict[Verdict | None, tuple[str, Tone]] = {
     None: ("Not audited", "caution"),
 }
 _CLIENTS_SHOWN = 3
+_SITES_OWN = "each site's"
 
 
 def _meaning(run: RunReport) -> str:
@@ -44,9 +45,7 @@ def _meaning(run: RunReport) -> str:
         return f"{audit.summary} The guarantee below is calculated, not confirmed."
     examined = "We attacked this training's method"
     if audit.seal:
-        examined = federation.who_watched(run) + " and we attacked its method" * bool(
-            audit.headline
-        )
+        examined = federation.who_watched(run) + ". We attacked its method" * bool(audit.headline)
     return (
         f"{examined}, and it leaked no more than its guarantee allows. Had even"
         f" {audit.detectable_noise_shortfall:.0%} of the protective noise been missing,"
@@ -66,6 +65,14 @@ def _banners(run: RunReport) -> Iterator[Banner]:
             "Release 0.1.0 dealt these rows to sites by their labels. The figures below hold for"
             " the sites as dealt, but one changed label in the file moves many rows. Train again"
             " with another partition.",
+            "bad",
+        )
+    if run.measurements and run.measurements.suspicions:
+        yield Banner(
+            "A check on the real rows failed",
+            f"{' '.join(run.measurements.suspicions)} Either this site's training is at fault, or"
+            " the coordinator"
+            " crafted the model to provoke this. The verdict below leaves it out, and nobody else was told.",
             "bad",
         )
     title, tone = VERDICTS[run.audit.verdict if run.audit else None]
@@ -112,6 +119,8 @@ def _conditions(run: RunReport) -> Iterator[str]:
         yield f"This includes picking the best of {counted(plan.tuning.settings, 'setting')}."
     if "client" in plan.trusted:
         yield "The server and the sites saw every trial, so it holds against the public alone."
+    elif plan.trust.type == "distributed":
+        yield "These figures count on the other sites adding their noise too."
     elif plan.cover:
         yield "The smaller figures count on the other sites adding their noise too."
     yield plan.trust.condition(is_real=bool(run.description.federation))
@@ -155,7 +164,7 @@ def _risk(run: RunReport) -> Iterator[Block]:
     if run.measurements is None:
         yield Paragraph(
             "What attacks find on real rows would itself reveal something about those rows, so it is"
-            " only in the confidential edition.",
+            f" only in {'the' if run.description.holds_rows else _SITES_OWN} confidential edition.",
             small=True,
         )
 

@@ -99,7 +99,7 @@ def _word_problems(run: RunReport, testimony: Testimony) -> Iterator[str]:
         whole = replace(seen, rounds=len(run.plan.released_rounds), limits=[])
         least = joined(run.plan, whole, testimony.sites)
         if (
-            least.problems != seen.problems
+            (least.problems, least.is_wary) != (seen.problems, seen.is_wary)
             or least.rounds < seen.rounds
             or least.noise_values < seen.noise_values
         ):

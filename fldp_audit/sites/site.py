@@ -90,7 +90,10 @@ class Site:
         values = (
             self._update(request) if isinstance(request, TrainingRequest) else self._counts(request)
         )
-        return self._masker.masked(request, values) if self._masker else values
+        values = self._masker.masked(request, values) if self._masker else values
+        if self.witness:
+            self.witness.sent(request, values)
+        return values
 
     def _update(self, request: TrainingRequest) -> np.ndarray:
         start = torch.from_numpy(request.weights).to(self._holdings.device)[None]

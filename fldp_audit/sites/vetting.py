@@ -25,7 +25,7 @@ from fldp_audit.schema.codes import HASH_BUCKETS, HASHED_SLOTS, Scaling
 from fldp_audit.sites.site import RequestRefused
 
 _NARROWEST, _FARTHEST = 1e-20, 1e40  # of a range
-_LARGEST_SCALING, _LARGEST_INTERCEPT = 1e12, 30.0
+_LARGEST_SCALING, _LARGEST_INTERCEPT = 1e6, 30.0
 
 
 def _is_range(bounds: tuple[float, float]) -> bool:

@@ -106,6 +106,9 @@ class Measurements:
     seconds: float = 0.0
     run_id: str | None = None  # format 1 did not say
     scorecard: tuple[Scores, ...] = added(())  # of the released model: all rows, then their parts
+    suspicions: tuple[str, ...] = added(
+        ()
+    )  # of a site's witness, which its coordinator is not told
 
     def overall(self, headline: str) -> Scores:
         """Formats 1 and 2 measured the accuracy alone."""

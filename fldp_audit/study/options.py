@@ -323,7 +323,7 @@ class RuntimeOptions(Part):
         "Run the study across the sites that this coordinator has pinned.", metavar="DIR"
     )
     patience: float = _option(
-        "How many seconds to wait for a site that does not answer.", 3600.0, within=(1, 1e8)
+        "How many seconds to wait for a site that does not answer.", 3600.0, within=(0.1, 1e8)
     )
 
     @property

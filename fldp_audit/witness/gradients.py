@@ -1,10 +1,12 @@
 """Whether a step added the per-record clipped sum to its noise, by plain autograd on each record alone."""
 
 import random
+import secrets
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from copy import deepcopy
+from copy import copy, deepcopy
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -112,6 +114,24 @@ class Reference:
             return 0.0
         exact = self._clipped(weights, rows[lost], shares[lost])
         return sum(float(each.norm(dim=1).nansum()) for each in exact)
+
+    def disagrees_on_made_up(self, weights: Tensor, labels: Tensor) -> bool:
+        """Guarantee: it reads no row."""
+        generator = torch.Generator().manual_seed(secrets.randbits(63))
+        features = 2 * torch.rand(
+            (len(labels), *self._records.features.shape[1:]), generator=generator
+        )
+        other = copy(self)
+        other._records = replace(
+            self._records, features=features.to(weights.device), labels=labels.to(weights.device)
+        )
+        other.replays, nothing = True, torch.zeros_like(weights)[None]
+        rows = torch.arange(len(labels), device=weights.device)[None]
+        shares = 1 / (1 + rows % 2)
+        return other.disagrees(
+            Step(np.zeros(1, np.int64), 0, nothing, nothing, weights[None], rows, shares),
+            len(labels),
+        )
 
     def disagrees(self, step: Step, most_rows: int) -> bool:
         """For the step of one model. A batch of more rows is cut, and then done again by both sides."""

@@ -26,5 +26,11 @@ def joined(plan: Plan, own: Examination, words: Sequence[SiteWord]) -> Examinati
         values += [max(seen.noise_values, 0)] * bool(due and not plan.server_noise_multiplier)
     ordered = {aspect: problems[aspect] for aspect in ASPECTS if aspect in problems}
     return Examination(
-        ordered, max(rounds, 0), min(values, default=0), starts, limits, witnesses=own.witnesses
+        ordered,
+        max(rounds, 0),
+        min(values, default=0),
+        starts,
+        limits,
+        witnesses=own.witnesses,
+        is_wary=any(e.examination and e.examination.is_wary for e in words),
     )

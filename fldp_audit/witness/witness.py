@@ -1,7 +1,7 @@
 """The witness of one run, from the first request to the released model."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,6 +11,7 @@ from fldp_audit.common.arrays import Floats, Indices
 from fldp_audit.data.holdings import Holdings
 from fldp_audit.engine.observation import Step
 from fldp_audit.federation.checkpoints import Checkpoints, saved_clip_norms, saved_progress
+from fldp_audit.federation.masking import MaskKeys
 from fldp_audit.federation.messages import (
     DECOYS,
     ClippingRequest,
@@ -27,6 +28,7 @@ from fldp_audit.schema import Encoding
 from fldp_audit.store.contents import Outcome
 from fldp_audit.witness.counts import Counts, CountsNoise
 from fldp_audit.witness.gradients import Reference
+from fldp_audit.witness.masks import Masks
 from fldp_audit.witness.noise import Test
 from fldp_audit.witness.optimisers import ServerSteps
 from fldp_audit.witness.parties import rounds_to_examine
@@ -37,6 +39,10 @@ from fldp_audit.witness.terms import Terms
 
 if TYPE_CHECKING:
     from fldp_audit.models.architecture import Architecture
+
+
+_NOT_CLIPPED = "A step is not its noise plus the per-record clipped sum."
+_MADE_UP = 16  # records, tried in a site's first, second, fourth round and so on
 
 
 class Witness:
@@ -67,6 +73,12 @@ class Witness:
         self._passes = Passes(plan, architecture.schema)
         self._rounds: Rounds | None = None
         self._spot_checks: SpotChecks | None = None
+        self._reference: Reference | None = None
+        self._seen: np.ndarray | None = None
+        self._masks: Masks | None = None
+        # Set where the weights may be crafted. It is told all that the rows can bear on, and the
+        # examination is not: round-off could otherwise be made to tell of one row.
+        self.confide: Callable[[str], None] | None = None
         starts, state = saved.load("witness") or (0, b"[{}, 0, -1]")
         self._start = starts + 1
         self._problems, self._examined_before, self._last_round = json.loads(state)
@@ -77,6 +89,7 @@ class Witness:
         self._tallies: Floats | None = None
         self._shown: np.ndarray | None = None
         self._limits: list[str] = []
+        self._turns = 0
         self._save()
         saved.sync()
 
@@ -85,21 +98,26 @@ class Witness:
         state = self._problems, examined, self._last_round
         self._saved.save("witness", self._start, json.dumps(state).encode())
 
-    def _accuse(self, aspect: str, problem: str) -> None:
+    def expect_masks(self, keys: MaskKeys) -> None:
+        self._masks = Masks(self._terms, keys)
+
+    def _accuse(self, aspect: str, problem: str, *, of_rows: bool = False) -> None:
         """The first problem of each aspect is kept, and outlives any crash."""
-        if aspect not in self._problems:
+        if of_rows and self.confide:
+            self.confide(problem)
+        elif aspect not in self._problems:
             self._problems[aspect] = problem
             self._save()
             self._saved.sync()
 
-    def _weigh(self, tests: Tests) -> None:
+    def _weigh(self, tests: Tests, *, of_rows: bool = False) -> None:
         with np.errstate(all="ignore"):
             for aspect, (problem, evidence) in tests:
                 if self._budget.exceeded(problem, evidence):
-                    self._accuse(aspect, problem)
+                    self._accuse(aspect, problem, of_rows=of_rows or aspect == "clipping")
 
-    def _weigh_counts(self, tests: Iterable[Test]) -> None:
-        self._weigh(("counts", each) for each in tests)
+    def _weigh_counts(self, tests: Iterable[Test], *, of_rows: bool = False) -> None:
+        self._weigh((("counts", each) for each in tests), of_rows=of_rows)
 
     def _shown_next(self, encoding: Encoding, weights: np.ndarray) -> None:
         """Whatever the server shows must follow from the releases so far."""
@@ -119,7 +137,7 @@ class Witness:
         trainer, terms = self._architecture.trainer(encoding), self._terms
         if self._holdings and self._plan.mechanism.clips_each_record:
             loss, records = self._architecture.loss.losses, self._holdings.records(encoding)
-            reference = Reference(trainer, records, loss, terms.clip_norm)
+            reference = self._reference = Reference(trainer, records, loss, terms.clip_norm)
             self._spot_checks = SpotChecks(terms, reference)
             if not reference.is_possible:
                 self._limits.append(
@@ -171,10 +189,20 @@ class Witness:
     def trained(self, request: TrainingRequest, release: np.ndarray) -> None:
         assert self._rounds
         self._rounds.released(request.weights.copy(), release.copy())
-        self._shown = None
+        self._shown, self._seen, self._turns = None, release.copy(), self._turns + 1
         if self._spot_checks and self._spot_checks.disagree():
-            self._accuse("clipping", "A step is not its noise plus the per-record clipped sum.")
-            self._spot_checks = None
+            self._accuse("clipping", _NOT_CLIPPED, of_rows=True)
+            self._spot_checks = self._spot_checks if self.confide else None
+        if (
+            self.confide
+            and self._reference
+            and self._reference.is_possible
+            and self._turns.bit_count() == 1
+        ):
+            labels = self._architecture.schema.task.made_up_labels(torch.arange(_MADE_UP))
+            weights = torch.from_numpy(request.weights).to(self._architecture.options.device)
+            if self._reference.disagrees_on_made_up(weights, labels):
+                self._accuse("clipping", "Made-up records are not each clipped on their own.")
         self._last_round = request.number  # after any save, since a crash now repeats the round
 
     def server_added(self, noise: torch.Tensor) -> None:
@@ -189,9 +217,18 @@ class Witness:
         self, request: CountsRequest, rows: Indices, weights: Floats, exact: Floats, release: Floats
     ) -> None:
         assert self._counts
-        self._weigh_counts(self._counts.of_rows(request, rows, weights, exact))
+        self._weigh_counts(self._counts.of_rows(request, rows, weights, exact), of_rows=True)
+        self._seen = release.copy()
         padded = np.append(exact, np.zeros(DECOYS))
         self._weigh_counts(self._counts_noise.of(request, padded, release, by_server=False))
+
+    def sent(self, request: Request, values: np.ndarray) -> None:
+        """What is about to leave the site."""
+        seen, self._seen = self._seen, None
+        if seen is not None and self._masks:
+            self._weigh(("rounds", each) for each in self._masks.tests(request, seen, values))
+        elif seen is None or not np.array_equal(seen, values, equal_nan=True):
+            self._accuse("rounds", "What was sent is not what was examined.")
 
     def pooled(
         self, request: CountsRequest, total: Floats, noisy: Floats, noise_std: float
@@ -249,5 +286,11 @@ class Witness:
             )
         problems = {name: self._problems[name] for name in ASPECTS if name in self._problems}
         return Examination(
-            problems, examined, values, self._start, self._limits, witnesses=self._witnesses
+            problems,
+            examined,
+            values,
+            self._start,
+            self._limits,
+            witnesses=self._witnesses,
+            is_wary=bool(self.confide),
         )

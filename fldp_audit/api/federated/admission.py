@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import PurePath
 
-from fldp_audit.accountants import calibrate
 from fldp_audit.common.errors import Refusal
+from fldp_audit.models import BUILT_IN
 from fldp_audit.network.identities import Card
 from fldp_audit.network.proposals import file_hash, refuse_undeclared, study_of
 from fldp_audit.network.protocol import PROTOCOL, Proposal
 from fldp_audit.network.site_folder import STRONGEST_FIRST, Rules, SiteFolder
-from fldp_audit.privacy.cohort import Entry
+from fldp_audit.presentation.rounding import rounded_down
 from fldp_audit.sites.site import RequestRefused
 from fldp_audit.store.cohort_file import CohortFile
 from fldp_audit.study import PrivacyOptions, Study
@@ -54,39 +54,31 @@ def _refuse_weaker_trust(privacy: PrivacyOptions, rules: Rules, sites: int) -> N
         raise Refusal(f"This site needs noise that holds with --colluders {least}.")
 
 
-def _own_copy(rules: Rules, name: str, hashed: str | None) -> str:
+def _own_copy(rules: Rules, option: str, name: str, hashed: str | None) -> str:
     """What the study names is looked up among what the operator allowed, and never opened itself."""
-    for allowed in rules.allow_models:
-        is_named = name in (allowed, PurePath(allowed).name)
-        if is_named and hashed == (file_hash(allowed) if ":" in PurePath(allowed).name else None):
+    for allowed in (each for each in rules.allow_models if name in (each, PurePath(each).name)):
+        if ":" in PurePath(allowed).name:
+            fits = option in CODE and hashed == file_hash(allowed)
+        else:
+            fits = option == ("model" if allowed in BUILT_IN else "encoder")
+        if fits:
             return allowed
-    raise Refusal(
-        f"This site has not approved {name[:100]!r}"
-        + ", or not that version of it" * bool(hashed)
-        + "."
-    )
+    version = ", or not that version of it" * bool(hashed)
+    raise Refusal(f"This site has not approved {name[:100]!r} as its {option}{version}.")
 
 
 def _refuse_hopeless(cohort_file: str, privacy: PrivacyOptions) -> None:
     """The exact cost follows from the plan. This spares the operator a study that surely costs too much."""
     assert privacy.epsilon
-    noise = calibrate(
-        sample_rate=1.0,
-        epsilon=_LEAST_SHARE_SPENT * privacy.epsilon,
-        steps=1,
-        delta=privacy.delta or _LEAST_USUAL_DELTA,
+    cohort = CohortFile(cohort_file).read()
+    least = cohort.about_after(
+        _LEAST_SHARE_SPENT * privacy.epsilon, privacy.delta or _LEAST_USUAL_DELTA
     )
-    least = Entry(
-        run_id="",
-        folder="",
-        day="",
-        what="",
-        unit="record",
-        trust=privacy.trust,
-        mu=1 / noise,
-        slack=0,
-    )
-    CohortFile(cohort_file).read().with_entry(least, "At the least, this study")
+    if least > cohort.epsilon:
+        raise Refusal(
+            f"The study would take this site over its cap of {cohort.epsilon:g}, which leaves room for about"
+            f" ε = {rounded_down(cohort.left)} with --delta {cohort.delta:g}."
+        )
 
 
 def admitted(site: SiteFolder, proposal: Proposal) -> Study:
@@ -101,13 +93,17 @@ def admitted(site: SiteFolder, proposal: Proposal) -> Study:
     if not (named["model"] or {"logreg", "linear"} & set(rules.allow_models)):
         raise Refusal("This site has not approved a linear model.")
     local = {
-        k: _own_copy(rules, v, proposal.code.get(k)) for k, v in named.items() if v is not None
+        k: _own_copy(rules, k, v, proposal.code.get(k)) for k, v in named.items() if v is not None
     }
     if site.cohort:
         refuse_undeclared(study)
         if own.data.person_column and study.privacy.unit == "record":
             raise Refusal(
                 "People may have several rows at this site, so the study needs --unit person."
+            )
+        if study.privacy.unit == "person" and not (own.data.person_column or own.privacy.unit):
+            raise Refusal(
+                "This site has not said whose its rows are, with --person-column or --unit record."
             )
         if site.study(proposal.run_id).state in ("waiting", "approved"):
             _refuse_hopeless(site.cohort, study.privacy)

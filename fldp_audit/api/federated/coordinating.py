@@ -44,6 +44,7 @@ _FOR_THE_COORDINATOR = {
     *RuntimeOptions.names(),
     *AuditOptions.names(),
     "sites",
+    "person_column",  # it says that the unit is the person; each site names its own
     "device",
     "engine",
 }
@@ -155,7 +156,7 @@ def run_across_sites(study: Study, out: Path, progress: Progress) -> RunFolder:
         about = replace(
             training.describe(study),
             run_id=proposal.run_id,
-            data="the sites' own data",
+            data=training.SITES_OWN_DATA,
             federation=Federation("coordinator"),
         )
         origin = Origin(

@@ -9,8 +9,15 @@ import numpy as np
 from fldp_audit.api.cohorts import refuse_unaffordable
 from fldp_audit.api.federated.admission import admitted, openly, roster_of
 from fldp_audit.api.federated.session import Session
-from fldp_audit.api.federated.site_rows import among_the_sites, consent_to, own_rows, own_schema
-from fldp_audit.api.training import describe
+from fldp_audit.api.federated.site_rows import (
+    among_the_sites,
+    consent_to,
+    own_rows,
+    own_schema,
+    source_of,
+)
+from fldp_audit.api.training import SITES_OWN_DATA, describe
+from fldp_audit.common import serial
 from fldp_audit.common.errors import Refusal
 from fldp_audit.findings.testimony import SiteWord
 from fldp_audit.network import protocol
@@ -107,15 +114,23 @@ class Desk:
         return Reply(), self._session(file).answer(request)
 
     def _is_approved_already(self, proposal: Proposal) -> bool:
-        """Rows are then read exactly as they were for a study that the operator approved."""
-        earlier = (e.proposal for e in self._site.studies() if e.consent and not e.is_refused)
-        return self._site.cohort is None or (
-            self._site.rules.unattended
-            and any(e and reading_of(e) == reading_of(proposal) for e in earlier)
-        )
+        """The same files are then read exactly as they were for a study that the operator approved."""
+        if self._site.cohort is None:
+            return True
+        if not self._site.rules.unattended:
+            return False
+        sources = {
+            consent.source
+            for each in self._site.studies()
+            if (consent := each.consent)
+            and not each.is_refused
+            and (earlier := each.proposal)
+            and reading_of(earlier) == reading_of(proposal)
+        }
+        return bool(sources) and source_of(self._site) in sources
 
     def _consider(self, proposal: Proposal, file: StudyFile) -> Reply:
-        if (known := file.proposal) and digest_of(known) != digest_of(proposal):
+        if (known := file.proposal) and serial.dumps(known) != serial.dumps(proposal):
             raise RequestRefused("Another study was proposed under this identifier.")
         if consent := file.consent:
             return Reply(offer=consent.offer)
@@ -154,15 +169,18 @@ class Desk:
             paid = CohortFile(site.cohort).read().entries if site.cohort else ()
             if file.sent() or any(each.run_id == file.run_id for each in paid):
                 raise Refusal("This study began here once, and its ledger is gone.")
+        if site.cohort and source_of(site) != consent.source:
+            raise RequestRefused("The site's data has changed since it approved this study.")
         study = Study.of(study, {"latest_date": study.data.latest_date or date.today()})
         holdings = own_rows(study, consent.shuffle_key)
         if own_schema(site, study, holdings, len(cards)) != consent.offer.schema:
-            raise Refusal(
-                "The data has changed since the study was approved. Have it proposed anew."
-            )
+            raise Refusal("The data is not read as it was when the study was approved.")
         simulation = among_the_sites(study, holdings, schema, number)
         about = replace(
-            describe(simulation.study), run_id=file.run_id, federation=Federation("site", number)
+            describe(simulation.study),
+            data=SITES_OWN_DATA,
+            run_id=file.run_id,
+            federation=Federation("site", number),
         )
         file.keep(agreement)
         RunFolder.create(file.run, Manifest(about, schema, agreement.plan), simulation.origin())

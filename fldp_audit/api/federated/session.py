@@ -17,7 +17,7 @@ from fldp_audit.api.witnessing import is_witnessed, publish
 from fldp_audit.common import serial
 from fldp_audit.common.progress import quiet
 from fldp_audit.federation.coordinator import Round
-from fldp_audit.federation.masking import Masker
+from fldp_audit.federation.masking import Masker, MaskKeys
 from fldp_audit.federation.messages import (
     EvaluationRequest,
     HistogramRequest,
@@ -63,16 +63,11 @@ class Session:
             self._folder, data=site.own_options.data.data
         )
         simulation.encode_once(self._folder, quiet)
-        masker = None
-        if not plan.trust.server_sees_updates:
-            keys = [bytes.fromhex(offer.mask_key) for offer in agreement.offers]
-            masker = Masker(
-                plan,
-                number,
-                bytes.fromhex(consent.mask_secret),
-                keys,
-                digest_of(agreement).encode(),
-            )
+        public = [bytes.fromhex(offer.mask_key) for offer in agreement.offers]
+        keys = MaskKeys(
+            number, bytes.fromhex(consent.mask_secret), public, digest_of(agreement).encode()
+        )
+        masker = None if plan.trust.server_sees_updates else Masker(plan, keys)
         with openly(), charging(self._cohort, manifest, self._folder.path):
             pass
         with ExitStack() as opened:
@@ -82,12 +77,28 @@ class Session:
                 plan, [number], simulation.holdings, simulation.architecture, self._journal, masker
             )
             if is_witnessed(plan):
-                self._site.witness = Witness(
+                witness = Witness(
                     plan, simulation.holdings, simulation.architecture, self._journal, number
+                )
+                if masker:
+                    witness.expect_masks(keys)
+                # On one machine the owner is the coordinator, and crafts nothing.
+                self._site.witness, witness.confide = (
+                    witness,
+                    self._confide if self._cohort else None,
                 )
             self._opened = opened.pop_all()
         self._log, self._is_logging = OwnersLog(self._folder, simulation), False
         self._site.listener = self._log.hear
+
+    def _confide(self, problem: str) -> None:
+        if problem not in self._file.suspicions:
+            logger.warning(
+                "A check on the real rows failed in the study %s. %s",
+                self._file.run_id[:8],
+                problem,
+            )
+            self._file.note_suspicion(problem)
 
     def release(self) -> None:
         self._opened.close()
@@ -160,7 +171,8 @@ class Session:
         self._begin_log(encoding)
         with _beside_the_protocol():
             self._log.score(plan.rounds, final)
-            self._folder.measured.write(MEASUREMENTS, self._log.finished(final))
+            measured = replace(self._log.finished(final), suspicions=self._file.suspicions)
+            self._folder.measured.write(MEASUREMENTS, measured)
         publish(self._folder.shared, ledger, model, outcome, seen)
         mark_finished(self._cohort, self._folder.shared.manifest, self._folder.path)
         if consent := self._file.consent:

@@ -1,14 +1,18 @@
 """A site's own rows, read for a study. All that can be refused here is for the site's operator alone."""
 
+import hashlib
 import secrets
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fldp_audit.api.cohorts import refuse_unchargeable
 from fldp_audit.api.simulation import Simulation, deal, load_data, stored_study
 from fldp_audit.common.errors import Refusal
 from fldp_audit.data.agreement import agree_schema
+from fldp_audit.data.dataset import Categories
 from fldp_audit.data.holdings import Holdings
 from fldp_audit.data.shares import SHARE_FILE, read_share
 from fldp_audit.models.own_loss import loss_name
@@ -18,11 +22,23 @@ from fldp_audit.network.site_folder import Consent, SiteFolder
 from fldp_audit.schema import Schema
 from fldp_audit.store.contents import ORIGIN
 from fldp_audit.store.folder import RunFolder
-from fldp_audit.study import Study
+from fldp_audit.study import AuditOptions, Study
 
 
 def _is_dealt(study: Study) -> bool:
     return study.privacy.cohort is None and Path(study.data.data).name == SHARE_FILE
+
+
+def source_of(site: SiteFolder) -> str:
+    """It changes if the data's files do, or what the site says of them. It reads no cell."""
+    options = {k: v for k, v in site.rules.options.items() if k not in AuditOptions.names()}
+    path, hashes = Path(options.pop("data")), []
+    for each in filter(Path.is_file, [path, *sorted(path.rglob("*"))]):
+        with each.open("rb") as file:
+            hashes.append(
+                [str(each.relative_to(path)), hashlib.file_digest(file, "sha256").hexdigest()]
+            )
+    return digest_of([options, hashes])
 
 
 def own_rows(study: Study, shuffle_key: str | None) -> Holdings:
@@ -30,6 +46,12 @@ def own_rows(study: Study, shuffle_key: str | None) -> Holdings:
     if _is_dealt(study):
         return read_share(Path(study.data.data), study.model.device)[0]
     dataset = replace(load_data(study, as_declared=True), sites=None)
+    if (
+        study.privacy.unit == "person" and not dataset.people
+    ):  # its operator says that each row is one
+        dataset = replace(
+            dataset, people=Categories(np.arange(len(dataset), dtype=np.int32), [], [])
+        )
     alone = Study.of(study, {"clients": 1, "sites_per_person": None})
     return deal(alone, dataset, shuffle_key if dataset.is_ordered_by_label else None)
 
@@ -53,11 +75,11 @@ def own_schema(site: SiteFolder, study: Study, holdings: Holdings, sites: int) -
 
 def consent_to(site: SiteFolder, proposal: Proposal, study: Study) -> tuple[Consent, Simulation]:
     """It is not yet stored, and so nothing is yet offered."""
-    shuffle_key, secret = secrets.token_hex(16), new_secret()
+    shuffle_key, secret, source = secrets.token_hex(16), new_secret(), source_of(site)
     holdings = own_rows(study, shuffle_key)
     schema = own_schema(site, study, holdings, len(proposal.roster))
     offer = Offer(proposal=digest_of(proposal), schema=schema, mask_key=exchange_key_of(secret))
-    return Consent(site.keys.signed(offer), secret, shuffle_key), Simulation.of(
+    return Consent(site.keys.signed(offer), secret, shuffle_key, source), Simulation.of(
         study, holdings, schema, None
     )
 

@@ -12,6 +12,7 @@ from torch import nn
 from fldp_audit.engine import Cohort, People, Recipe, Records, Trainer, randomness
 from fldp_audit.engine.dropout import SecureDropout
 from fldp_audit.engine.randomness import SecureRandom
+from fldp_audit.engine.record_gradients import Products, add_clipped
 
 
 class Unstackable(nn.Linear):
@@ -175,3 +176,23 @@ def test_one_models_nan_never_reaches_another_in_its_stack(rate):
         trainer, torch.zeros(8), Records(x, torch.arange(100) % 2), cohort, Recipe(0.1)
     )
     assert weights.isfinite().all(dim=1).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("positions", [0, 1, 2])
+def test_a_tiny_error_on_a_huge_input_is_still_clipped(positions):
+    """The square of the error underflows, and the gradient is 2,000 clip norms long."""
+    errors, inputs = (
+        torch.full((1, positions or 1, 64), 2e-23),
+        torch.full((1, positions or 1, 64), 1e18),
+    )
+    if positions:
+        total = torch.zeros(64 * 64)
+        add_clipped([(total, Products(errors, inputs))], torch.ones(1), 1e-6)
+    else:
+        trainer = Trainer(nn.Linear(64, 64), (64,), 64).with_loss(
+            lambda outputs, _: errors.expand_as(outputs)
+        )
+        assert trainer.backend.stacks
+        batch = inputs[0], torch.zeros(1, dtype=torch.long), torch.ones(1)
+        total = trainer.sum_without_dropout(torch.zeros(trainer.layout.size), batch, 1e-6)
+    assert 0 < total.double().norm() <= 1e-6

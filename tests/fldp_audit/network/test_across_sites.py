@@ -9,10 +9,14 @@ import pytest
 
 import fldp_audit
 from fldp_audit import Failure, Refusal
-from fldp_audit.engine import randomness
+from fldp_audit.engine import randomness, stacked, vetting
+from fldp_audit.federation import masking
+from fldp_audit.federation.masking import Masker
 from fldp_audit.network import protocol
 from fldp_audit.privacy.ledger import Ledger
+from fldp_audit.sites.site import Site
 from fldp_audit.store.journal import Journal
+from fldp_audit.witness.spot_checks import SpotChecks
 
 MODEL = "from torch import nn\ndef net(shape, outputs):\n    return nn.Linear(shape[0], outputs)\n"
 
@@ -105,7 +109,7 @@ def test_no_row_is_read_before_the_operator_approves(hospitals, cli, tmp_path):
     federation.approves, kept = False, (tmp_path / "West.csv").read_bytes()
     (tmp_path / "West.csv").write_text("ill,age\nsecret,1\n")
     with pytest.raises(Failure, match="waits for approval at North, South, West"):
-        federation.train(patience=1, disclosure={"purpose": "To triage"})
+        federation.train(patience=0.1, disclosure={"purpose": "To triage"})
     (study,) = cli("site", "show", tmp_path / "West", "--json").values["studies"]
     assert (study["state"], study["sent"], federation.out.exists()) == ("waiting", [], False)
     shown = cli("site", "show", tmp_path / "West", study["id"][:8]).output
@@ -134,7 +138,11 @@ def test_an_unattended_site_starts_only_what_reads_its_rows_as_before(hospitals,
     federation.approves = False
     assert federation.train(epsilon=3, rounds=2, out=tmp_path / "second").plan.rounds == 2
     with pytest.raises(Failure, match="waits for approval"):
-        federation.train(missing="63", out=tmp_path / "third", patience=1)
+        federation.train(missing="63", out=tmp_path / "third", patience=0.1)
+    with (tmp_path / "West.csv").open("a") as file:
+        file.write("P9999,West,50,1.00,Lung,2024-01-01,no,no\n")
+    with pytest.raises(Failure, match="waits for approval at West"):
+        federation.train(epsilon=1, out=tmp_path / "fourth", patience=0.1)
 
 
 def test_a_cap_holds_across_studies_and_a_refusal_costs_nobody(hospitals, tmp_path):
@@ -143,7 +151,7 @@ def test_a_cap_holds_across_studies_and_a_refusal_costs_nobody(hospitals, tmp_pa
     spent = federation.spent()
     assert spent == pytest.approx([4] * 3, abs=0.01)
     for epsilon in 3.2, 40:  # one is found out by its plan, and one before an operator is asked
-        with pytest.raises(Refusal, match=r"West refuses: .* over its cap of 5"):
+        with pytest.raises(Refusal, match=r"West refuse: .* over its cap of 5"):
             federation.train(epsilon=epsilon, out=tmp_path / "second")
     assert (federation.spent(), (tmp_path / "second").exists()) == (spent, False)
     assert len(federation.sites[0].studies()) == 2
@@ -283,6 +291,41 @@ def test_one_sites_short_noise_is_in_the_coordinators_verdict_and_cannot_be_edit
     report["runs"][0]["testimony"]["sites"][1]["examination"]["problems"] = {}
     (tmp_path / "forged.json").write_text(json.dumps(report))
     assert "'South' did not sign" in fldp_audit.recheck(tmp_path / "forged.json").problems[0]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        (Masker, "_mask", lambda self, other, request, size: np.zeros(size, np.uint64)),
+        (masking, "_GRID_POINTS_A_DEVIATION", 1 / 64),
+        (masking, "ROUNDING_STD", 0.4),
+        (Site, "_counts", lambda self, request, honest=Site._counts: 0 * honest(self, request)),
+    ],
+    ids=["no masks", "a coarse grid", "plain rounding", "other values"],
+)
+def test_a_fault_in_secure_aggregation_is_a_violation(hospitals, monkeypatch, fault):
+    monkeypatch.setattr(*fault)
+    assert (
+        "rounded and masked" in hospitals().train(trust="distributed", rounds=1).audit.problems[0]
+    )
+
+
+def test_what_a_witness_finds_on_real_rows_stays_at_the_site(hospitals, monkeypatch):
+    """Crafted weights can make round-off fail a check for one row alone."""
+    federation = hospitals()
+    monkeypatch.setattr(SpotChecks, "disagree", lambda _: True)
+    run = federation.train()
+    assert (run.audit, "operator alone" in text_of(run.folder)) == (None, True)
+    (study,) = fldp_audit.show_site(federation.paths[0]).studies
+    own = federation.sites[0].studies()[0].run
+    assert study.suspicions[0] in text_of(own, confidential=True)
+    assert study.suspicions[0] not in text_of(own)
+
+
+def test_a_fault_in_clipping_shows_on_made_up_records(hospitals, monkeypatch):
+    monkeypatch.setattr(vetting, "_is_exact", lambda *_: True)
+    monkeypatch.setattr(stacked, "clip_factors", lambda squares, _: 1 + 0 * squares)
+    assert "Made-up records" in hospitals().train(clip_norm=0.1).audit.problems[0]
 
 
 def test_under_distributed_trust_the_coordinator_gets_only_masked_words(hospitals):

@@ -58,6 +58,14 @@ def test_a_proposal_cannot_name_a_path_a_budget_or_a_stranger(hospitals):
         {"model": "../../evil.py:net"},
         {"model": ["logreg"]},
         {"loss": "evil.py:loss"},
+        {"encoder": "mlp", "text": "ward"},
+        {"unit": "person", "person_column": "dose"},
+        {
+            "columns": {
+                "AGE": {"kind": "number", "replace": {"101": "x"}},
+                "age": {"kind": "number"},
+            }
+        },
         {"encoder": "someone/a-model", "text": "ward"},
         {"epsilon": None, "no_privacy": True},
         {"epsilon": "many"},

@@ -8,7 +8,14 @@ from scipy import stats
 
 import fldp_audit
 from fldp_audit.federation import masking
-from fldp_audit.federation.masking import MODULUS, Masker, discrete_gaussian, grid_of, unmasked_sum
+from fldp_audit.federation.masking import (
+    MODULUS,
+    Masker,
+    MaskKeys,
+    discrete_gaussian,
+    grid_of,
+    unmasked_sum,
+)
 from fldp_audit.federation.messages import TrainingRequest
 from fldp_audit.network.identities import exchange_key_of, new_secret
 from fldp_audit.schema import Encoding
@@ -27,7 +34,9 @@ def plan():
 def maskers(plan):
     secrets = [new_secret() for _ in range(3)]
     keys = [bytes.fromhex(exchange_key_of(each)) for each in secrets]
-    return [Masker(plan, k, bytes.fromhex(secrets[k]), keys, b"a study") for k in range(3)]
+    return [
+        Masker(plan, MaskKeys(k, bytes.fromhex(secrets[k]), keys, b"a study")) for k in range(3)
+    ]
 
 
 def request(number=0, weight=0.0):
@@ -100,6 +109,13 @@ def test_masks_for_different_requests_never_cancel(maskers, other):
     ]
     assert looks_uniform(np.sum(shares, axis=0, dtype=np.uint64))
     assert looks_uniform(shares[0] - maskers[0].masked(request(), zeros))
+
+
+def test_a_site_that_offers_anothers_key_does_not_unmask_a_third(plan):
+    own, other = new_secret(), new_secret()
+    keys = [bytes.fromhex(exchange_key_of(each)) for each in (other, own, other)]
+    masker = Masker(plan, MaskKeys(1, bytes.fromhex(own), keys, b"a study"))
+    assert looks_uniform(masker.masked(request(), np.zeros(SIZE)))
 
 
 def test_values_beyond_the_modulus_wrap_around_exactly(plan, maskers):
