@@ -13,8 +13,8 @@ from fldp_audit.cli.options import PATH
 @click.option(
     "--format",
     "kind",
-    type=click.Choice(["html", "md", "pdf", "json"]),
-    help="By default that of --out, or html.",
+    type=click.Choice(["html", "md", "pdf", "json", "registry"]),
+    help="By default that of --out, or html. A registry record is YAML, for the OpenDP registry.",
 )
 @click.option(
     "--out",

@@ -66,14 +66,32 @@ class MembershipFinding(Finding):
         chosen = (each for each in findings if (each.observer in trusted) == by_trusted)
         return max(chosen, key=lambda each: each.strength, default=None)
 
-    def in_plain_words(self) -> str:
-        """Of 100 members, at 1 false accusation in 100."""
+    def in_plain_words(self, limit: int = 100) -> str:
+        """Of 100 members, at 1 false accusation in 100. The reader was told that `limit` is the most."""
         rate = self.membership.rates[0]
         if rate.tpr is None or rate.interval is None:
             rows = self.membership.non_members
             return f"with {rows} held-out rows, our attacks cannot measure so small a rate"
+        found = round(100 * rate.tpr)
         low, high = math.floor(100 * rate.interval[0]), math.ceil(100 * rate.interval[1])
-        return f"our best attack found {100 * rate.tpr:.0f} (likely {low} to {high})"
+        text = f"our best attack found {found} (likely {low} to {high})"
+        if rate.interval[0] > rate.fpr:
+            text += ", which is more than chance"
+        else:
+            text += ", which is within chance"
+            if self.auc_interval and self.auc_interval[0] > 0.5:
+                text += ", though it beats guessing if more false accusations are allowed"
+        if 100 * rate.interval[0] > limit:
+            return (
+                f"{text}. That whole range is above the limit. The best of many attacks can be so"
+                " lucky, but have it looked into"
+            )
+        if found > limit:
+            return (
+                f"{text}. That does not contradict the limit: a count on few rows is rough, and its"
+                " range includes the limit"
+            )
+        return text
 
     @classmethod
     def in_terminal(cls, findings: Sequence[Self]) -> Iterator[Block]:

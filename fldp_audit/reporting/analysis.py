@@ -24,12 +24,14 @@ from fldp_audit.common.serial import added
 from fldp_audit.findings import Roc
 from fldp_audit.privacy import tuning
 from fldp_audit.privacy.ledger import Ledger
+from fldp_audit.privacy.risks import most_inferred, most_recovered
 from fldp_audit.privacy.spending import SWAP, Spending
 from fldp_audit.study import OBSERVERS, Observer, UnitName
 
 _CURVE_ACCOUNTANTS = "prv", "rdp", "advanced", "basic"
 _POINTS_ON_A_CURVE = 10
 _FALSE_POSITIVE_RATES = np.geomspace(1e-6, 1, 49)
+_CHANCES = 1e-6, 1e-4, 0.01, 0.1, 0.5
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,16 @@ class Swap:
 
 
 @dataclass(frozen=True)
+class Risk:
+    """The most often that any attack on one unit succeeds, where the best guess does with `chance`."""
+
+    chance: float
+    singling_out: float
+    attribute_inference: float  # for swapping the unit's data; the other two are for zero-out
+    reconstruction: float
+
+
+@dataclass(frozen=True)
 class Analysis:
     """Against the strongest observer who is not trusted. μ, the advantage and the ROC curve cover every unit.
 
@@ -67,6 +79,7 @@ class Analysis:
     allowed_roc: Roc
     by_round: list[EpsilonCurve]
     swap: Swap | None = added(None)  # None in reports before format 3
+    risks: list[Risk] | None = added(None)  # None in reports before format 4
 
 
 @dataclass(frozen=True)
@@ -108,15 +121,21 @@ def _by_round(spent: Spending, delta: float) -> list[EpsilonCurve]:
 def _swap(ledger: Ledger) -> Swap:
     if ledger.selection:
         epsilon = tuning.selected_epsilon(ledger.selection, ledger.delta, SWAP)
-        curves = [tuning.selected_curve(ledger.selection, SWAP)]
     else:
         spendings = ledger.covering_spendings
         epsilon = max(
             spend([e.events], ledger.mechanism_delta, neighbours=SWAP).epsilon for e in spendings
         )
-        curves = [each.curve(SWAP) for each in spendings]
-    tpr = max(float(each.tpr(0.01)) for each in curves) + ledger.set_aside + ledger.swap_excess
-    return Swap(epsilon, min(ledger.delta + ledger.swap_excess, 1.0), min(tpr, 1.0))
+    tpr = float(most_inferred(ledger, ledger.strongest, 0.01))
+    return Swap(epsilon, min(ledger.delta + ledger.swap_excess, 1.0), tpr)
+
+
+def _risks(ledger: Ledger) -> list[Risk]:
+    recovered, inferred = (
+        most(ledger, ledger.strongest, np.array(_CHANCES)).tolist()
+        for most in (most_recovered, most_inferred)
+    )
+    return list(map(Risk, _CHANCES, recovered, inferred, recovered))
 
 
 def analyse(ledger: Ledger) -> Analysis | None:
@@ -140,6 +159,7 @@ def analyse(ledger: Ledger) -> Analysis | None:
         allowed_roc=Roc(_FALSE_POSITIVE_RATES.tolist(), allowed[:-1].tolist()),
         by_round=_by_round(worst.trained, ledger.mechanism_delta),
         swap=_swap(ledger),
+        risks=_risks(ledger),
     )
 
 

@@ -8,14 +8,17 @@ from fldp_audit.presentation.blocks import (
     Figures,
     Heading,
     Paragraph,
-    SignOff,
     Table,
 )
 from fldp_audit.presentation.plain_text import counted
 from fldp_audit.presentation.rounding import rounded_down, rounded_up
+from fldp_audit.reporting.bounds import members_allowed
 from fldp_audit.reporting.evidence import evidence
-from fldp_audit.reporting.first_page import VERDICTS, first_page
+from fldp_audit.reporting.federation import who_held_the_rows
+from fldp_audit.reporting.first_page import VERDICTS, first_page, is_weak, verdict_banner, weakness
+from fldp_audit.reporting.questions import questions
 from fldp_audit.reporting.report import NOT_PRIVATE, Report, RunReport
+from fldp_audit.reporting.signing import signing
 from fldp_audit.reporting.statement import statement
 from fldp_audit.reporting.sweep_figures import Varied, against, axis_of
 from fldp_audit.scoring.metrics import METRICS
@@ -94,9 +97,17 @@ def _combined(report: Report) -> Iterator[Block]:
 
 
 def _overview(report: Report) -> Iterator[Block]:
-    runs, (title, tone) = report.runs, VERDICTS[report.verdict]
+    runs = report.runs
+    yield Paragraph(" ".join(dict.fromkeys(map(who_held_the_rows, runs))), small=True)
+    weak = {number: run for number, run in enumerate(runs, start=1) if is_weak(run)}
+    if weak:
+        worst = max(weak, key=lambda number: members_allowed(weak[number]))
+        subject = f"The guarantee of run {worst}"
+        if len(weak) > 1:
+            subject = f"Runs {', '.join(map(str, weak))} have weak guarantees. That of run {worst}"
+        yield weakness(weak[worst], subject)
     text = f"This is the worst verdict among {len(runs)} runs. Each has its own pages below."
-    yield Banner(title, text, tone)
+    yield verdict_banner(report.verdict, text, is_weak=bool(weak))
     metric = METRICS[runs[0].schema.task.headline]
     # Runs of another task have no score that could stand beside the first one's.
     values = [e.score if e.schema.task.type == runs[0].schema.task.type else None for e in runs]
@@ -166,10 +177,12 @@ def document(report: Report) -> Iterator[Block]:
     )
     yield Paragraph(" · ".join([*curator, subject, report.written[:10]]), small=True)
     if len(report.runs) == 1:
-        yield from (*first_page(first), SignOff(), *evidence(first), *statement(first))
+        yield from (*first_page(first), *signing(report), *questions(first))
+        yield from (*evidence(first), *statement(first))
         return
-    yield from (*_overview(report), SignOff())
+    yield from (*_overview(report), *signing(report))
     for number, run in enumerate(report.runs, start=1):
         yield Heading(f"Run {number}", level=1, new_page=True)
+        yield from (*first_page(run), *questions(run))
         # A run's own report has its figures; drawing them all here would be slow.
-        yield from (*first_page(run), *evidence(run, with_figures=False), *statement(run))
+        yield from (*evidence(run, with_figures=False), *statement(run))

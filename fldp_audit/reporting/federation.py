@@ -39,6 +39,10 @@ def who_watched(run: RunReport) -> str:
     }.get(_role(run) or "", "We watched this training")
 
 
+def confidential_edition(run: RunReport) -> str:
+    return ("the" if run.description.holds_rows else "each site's") + " confidential edition"
+
+
 def side_channels(run: RunReport) -> str:
     if _role(run) in (None, "owner"):
         return "One operator holds all the data, and alone sees any message about a row."

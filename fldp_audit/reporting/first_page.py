@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator
 
-from fldp_audit.findings import MembershipFinding, PropertyFinding, Verdict
+from fldp_audit.findings import AttributeFinding, MembershipFinding, ReconstructionFinding, Verdict
 from fldp_audit.findings.verdict import UNWITNESSED
 from fldp_audit.presentation.blocks import Banner, Block, Bullets, Heading, Paragraph, Table, Tone
 from fldp_audit.presentation.plain_text import counted
 from fldp_audit.presentation.rounding import rounded_up
 from fldp_audit.privacy.units import UNITS
-from fldp_audit.reporting import federation
+from fldp_audit.reporting import federation, results
+from fldp_audit.reporting.bounds import insiders, members_allowed, of_100
 from fldp_audit.reporting.quality import quality
 from fldp_audit.reporting.report import RunReport
 from fldp_audit.study import OBSERVERS
@@ -22,7 +23,8 @@ VERDICTS: dict[Verdict | None, tuple[str, Tone]] = {
     None: ("Not audited", "caution"),
 }
 _CLIENTS_SHOWN = 3
-_SITES_OWN = "each site's"
+# Of 100 members, how many the guarantee may let an attacker identify at 1 false accusation in 100.
+_WEAK_ABOVE, _VERY_WEAK_ABOVE = 30, 90
 
 
 def _meaning(run: RunReport) -> str:
@@ -58,7 +60,29 @@ def _is_from_format_1(run: RunReport) -> bool:
     return bool(run.description.first_format == 1 and run.analysis and not run.schema.public_data)
 
 
-def _banners(run: RunReport) -> Iterator[Banner]:
+def is_weak(run: RunReport) -> bool:
+    return run.analysis is not None and members_allowed(run) > _WEAK_ABOVE
+
+
+def weakness(run: RunReport, subject: str = "This guarantee") -> Banner:
+    most = members_allowed(run)
+    members = "practically all" if most == 100 else f"up to {most} of 100"
+    return Banner(
+        "Weak guarantee",
+        f"{subject} would let an attacker identify {members} who were in the data, at 1 false"
+        f" accusation in 100. We call a guarantee weak if it allows more than {_WEAK_ABOVE} of 100."
+        " No audit makes it stronger; training with a smaller ε does.",
+        "bad" if most > _VERY_WEAK_ABOVE else "caution",
+    )
+
+
+def verdict_banner(verdict: Verdict | None, text: str, *, is_weak: bool) -> Banner:
+    """Keeping a weak promise earns no calm colour."""
+    title, tone = VERDICTS[verdict]
+    return Banner(title, text, "caution" if is_weak and tone == "good" else tone)
+
+
+def banners(run: RunReport) -> Iterator[Banner]:
     if _is_from_format_1(run) and run.description.options.get("partition") == "dirichlet":
         yield Banner(
             "No guarantee for the file",
@@ -75,11 +99,12 @@ def _banners(run: RunReport) -> Iterator[Banner]:
             " crafted the model to provoke this. The verdict below leaves it out, and nobody else was told.",
             "bad",
         )
-    title, tone = VERDICTS[run.audit.verdict if run.audit else None]
+    if is_weak(run):
+        yield weakness(run)
     meaning = _meaning(run)
     if run.analysis and not run.testimony and UNWITNESSED not in meaning:
         meaning += f" {UNWITNESSED}"
-    yield Banner(title, meaning, tone)
+    yield verdict_banner(run.audit.verdict if run.audit else None, meaning, is_weak=is_weak(run))
 
 
 def _protection(run: RunReport) -> Iterator[Block]:
@@ -107,11 +132,11 @@ def _protection(run: RunReport) -> Iterator[Block]:
     if shown < len(names):
         rows.append([f"The other {len(names) - shown:,} sites", *cells(names[shown:], "ε ≤ ")])
     yield Table(["Site", "Against the server", "Against another site", "Against the public"], rows)
-    if conditions := " ".join(filter(None, _conditions(run))):
-        yield Paragraph(conditions, small=True)
+    if text := " ".join(filter(None, conditions(run))):
+        yield Paragraph(text, small=True)
 
 
-def _conditions(run: RunReport) -> Iterator[str]:
+def conditions(run: RunReport) -> Iterator[str]:
     plan = run.plan
     if plan.earlier and plan.earlier.mu:
         yield "This includes the earlier run whose model this one starts from."
@@ -126,62 +151,72 @@ def _conditions(run: RunReport) -> Iterator[str]:
     yield plan.trust.condition(is_real=bool(run.description.federation))
 
 
-def _found(run: RunReport, finding: MembershipFinding | None) -> str:
+def _found(run: RunReport, finding: MembershipFinding | None, limit: int = 100) -> str:
     """The end of a sentence on what can be identified."""
     if run.measurements is None:
         return "."
-    return f"; {finding.in_plain_words() if finding else 'no attack on real members was run'}."
+    return f"; {finding.in_plain_words(limit) if finding else 'no attack on real members was run'}."
+
+
+def _swap(run: RunReport) -> str:
+    if not (run.analysis and (swap := run.analysis.swap)):
+        return ""
+    own_delta = f", δ = {rounded_up(swap.delta)}" if swap.delta > run.plan.delta else ""
+    most = of_100(swap.tpr_at_1pct_fpr)
+    limit = "there is practically no limit" if most == 100 else f"the limit is {most} of 100"
+    return (
+        f" For telling which of two values a known member has, such as a diagnosis, {limit}"
+        f" (ε = {rounded_up(swap.epsilon)}{own_delta})."
+    )
+
+
+def _membership(run: RunReport) -> str:
+    text = (
+        "Suppose that an attacker tries to tell who was in the data. At 1 false accusation in 100,"
+        " guessing finds 1 of 100 members, and"
+    )
+    most, trusted = members_allowed(run), run.plan.trusted
+    found = _found(run, run.best_membership(), most)
+    if run.analysis is None:
+        return f"{text} nothing limits how many an attacker can identify{found}"
+    claimed = "the claim is that " if run.audit and run.audit.verdict == "violation" else ""
+    other = f" other than the {insiders(run)}" * bool(trusted)
+    if most == 100:
+        text += f" the guarantee would let an attacker{other} identify practically all{found}"
+    else:
+        text += f" {claimed}no attacker{other} can identify more than {most} of 100 members{found}"
+    text += _swap(run)
+    if trusted:
+        found = _found(run, run.best_membership(by_trusted=True))
+        text += f" Nothing limits the trusted {insiders(run)}{found}"
+    return text
 
 
 def _risk(run: RunReport) -> Iterator[Block]:
     yield Heading("The risk")
-    text = (
-        "Suppose that an attacker tries to tell who was in the data. At 1 false accusation in 100,"
-    )
-    found, trusted = _found(run, run.best_membership()), run.plan.trusted
-    insiders = "server and sites" if "client" in trusted else "server"
-    if run.analysis is None:
-        text += f" nothing limits how many of 100 members they can identify{found}"
-    else:
-        most = math.ceil(100 * run.analysis.tpr_at_1pct_fpr)
-        who = f"no attacker other than the {insiders}" if trusted else "no attacker"
-        claimed = "the claim is that " if run.audit and run.audit.verdict == "violation" else ""
-        text += f" {claimed}{who} can identify more than {most} of 100 members{found}"
-        text += " Guessing finds 1."
-        if swap := run.analysis.swap:
-            own_delta = f", δ = {rounded_up(swap.delta)}" if swap.delta > run.plan.delta else ""
-            text += (
-                " For telling which of two values a known member has, such as a diagnosis, the limit is"
-                f" {math.ceil(100 * swap.tpr_at_1pct_fpr)} of 100 (ε ="
-                f" {rounded_up(swap.epsilon)}{own_delta})."
-            )
-        if trusted:
-            text += (
-                f" Nothing limits the trusted {insiders}"
-                f"{_found(run, run.best_membership(by_trusted=True))}"
-            )
-    yield Paragraph(text)
+    yield Paragraph(_membership(run))
+    sentences = []
+    if rebuilt := results.best(run.on_real_rows(ReconstructionFinding)):
+        sentences.append(results.reconstruction(run, rebuilt))
+    if inferred := results.best(run.on_real_rows(AttributeFinding)):
+        sentences.append(results.attribute(run, inferred))
+    if sentences:
+        yield Paragraph(" ".join(sentences))
     if run.measurements is None:
         yield Paragraph(
             "What attacks find on real rows would itself reveal something about those rows, so it is"
-            f" only in {'the' if run.description.holds_rows else _SITES_OWN} confidential edition.",
+            f" only in {federation.confidential_edition(run)}.",
             small=True,
         )
 
 
 def _site_properties(run: RunReport) -> str:
     text = "Properties of a whole site, such as its share of one patient group."
-    findings = run.audit.of_family(PropertyFinding) if run.audit else []
-    if leaks := [each for each in findings if each.auc_interval and each.auc_interval[0] > 0.5]:
-        best = max(leaks, key=lambda each: each.auc or 0)
-        text += (
-            f" The {best.observer} could rank two sites by such a share correctly {best.auc:.0%} of"
-            " the time."
-        )
-    return text
+    best = results.best_property(run)
+    return f"{text} {results.site_property(run, best)}" if best else text
 
 
-def _not_covered(run: RunReport) -> Iterator[str]:
+def not_covered(run: RunReport) -> Iterator[str]:
     unit = UNITS[run.plan.unit]
     if not unit.is_whole_site:
         yield _site_properties(run)
@@ -210,10 +245,10 @@ def _not_covered(run: RunReport) -> Iterator[str]:
 
 def first_page(run: RunReport) -> Iterator[Block]:
     yield Paragraph(federation.who_held_the_rows(run), small=True)
-    yield from _banners(run)
+    yield from banners(run)
     yield from _protection(run)
     yield from _risk(run)
     yield from quality(run)
     if run.analysis:
         yield Heading("What is not covered")
-        yield Bullets(list(_not_covered(run)))
+        yield Bullets(list(not_covered(run)))

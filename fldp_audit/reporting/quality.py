@@ -5,13 +5,13 @@ from statistics import median
 
 from fldp_audit.presentation.blocks import Banner, Block, Heading, Paragraph
 from fldp_audit.privacy.units import UNITS
+from fldp_audit.reporting.federation import confidential_edition
 from fldp_audit.reporting.report import RunReport
 from fldp_audit.schema import Classification, Schema, Task
 from fldp_audit.scoring.judgement import trivial_predictor, warnings_on
 from fldp_audit.scoring.metrics import METRICS, Scores
 from fldp_audit.scoring.tables import metrics_table, parts_table
 
-_SITES_OWN = "each site's"
 HEADING = "How good the model is"
 
 
@@ -46,7 +46,7 @@ def _published(run: RunReport) -> Iterator[Block]:
             cause = "Release 0.1.0 made no noisy count of the held-out rows"
         yield Paragraph(
             f"{cause}, so {METRICS[run.schema.task.headline].title} and the other metrics are only"
-            f" in {'the' if run.description.holds_rows else _SITES_OWN} confidential edition."
+            f" in {confidential_edition(run)}."
         )
         return
     yield from _warnings(run.schema.task, scores, is_noisy=True)

@@ -21,7 +21,7 @@ from fldp_audit.reporting.analysis import analyse, second_opinion
 from fldp_audit.reporting.rederiving import audit_problems, rederived
 from fldp_audit.reporting.report import Report, RunReport, assemble, published_scores
 from fldp_audit.store import migration
-from fldp_audit.store.contents import FORMAT, digests_of
+from fldp_audit.store.contents import FORMAT, MODEL_FILE, digests_of
 from fldp_audit.study import OBSERVERS
 from fldp_audit.witness.parties import joined
 
@@ -29,6 +29,7 @@ _TOLERANCE = 1e-3  # another machine may choose another grid
 _SECOND_OPINIONS = 4  # for the worst-off clients by the slow package; Rényi checks the rest
 _MOST_PROBLEMS = 20
 _FIRST_WITH_SWAPS = 3
+_FIRST_WITH_RISKS = _FIRST_WITH_MODEL_HASH = 4
 
 
 @dataclass(frozen=True)
@@ -181,6 +182,8 @@ def recheck(path: str | Path) -> Recheck:
             analysis = analyse(stated.ledger)
             if analysis and values["format"] < _FIRST_WITH_SWAPS:
                 analysis = replace(analysis, swap=None)
+            if analysis and values["format"] < _FIRST_WITH_RISKS:
+                analysis = replace(analysis, risks=None)
             run = replace(
                 stated,
                 guarantees=stated.ledger.guarantees(),
@@ -192,6 +195,9 @@ def recheck(path: str | Path) -> Recheck:
             if run.testimony:
                 found += _binding_problems(run.testimony, values["runs"][number - 1])
                 found += _word_problems(run, run.testimony)
+                has_hash = run.model_sha256 or values["format"] >= _FIRST_WITH_MODEL_HASH
+                if has_hash and run.model_sha256 != run.testimony.digests.get(MODEL_FILE):
+                    found.append("the model's SHA-256 is not the one that was witnessed.")
             elif run.plan.witness_delta:
                 found.append("the witness's testimony is missing.")
             found += audit_problems(run)

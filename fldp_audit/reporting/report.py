@@ -14,7 +14,8 @@ from fldp_audit.common import serial
 from fldp_audit.common.errors import Refusal
 from fldp_audit.common.serial import added
 from fldp_audit.findings import Audit, MembershipFinding, Verdict
-from fldp_audit.findings.testimony import Testimony
+from fldp_audit.findings.audit import Family
+from fldp_audit.findings.testimony import Testimony, digest
 from fldp_audit.privacy.counts_planning import held_out_units
 from fldp_audit.privacy.ledger import Guarantee, Ledger
 from fldp_audit.privacy.plan import Plan
@@ -28,12 +29,13 @@ from fldp_audit.store.contents import (
     ATTACKS,
     FORMAT,
     MEASUREMENTS,
+    MODEL_FILE,
     OUTCOME,
     Description,
     Measurements,
     Outcome,
 )
-from fldp_audit.store.files import Files
+from fldp_audit.store.files import Files, damaged
 from fldp_audit.store.shared import SharedFolder
 from fldp_audit.study import SplitOptions
 
@@ -58,6 +60,7 @@ class RunReport:
     guarantees: list[Guarantee]
     analysis: Analysis | None
     training: Outcome
+    model_sha256: str | None = added(None)  # of the weights file; None in reports before format 4
     quality: dict[str, Estimate] | None  # from the noisy tallies
     quality_by: tuple[Scores, ...] = added(())  # the same, by site and by group
     audit: Audit | None
@@ -81,8 +84,12 @@ class RunReport:
             Scores("", "All", held_out_units(self.schema), self.quality) if self.quality else None
         )
 
+    def on_real_rows(self, family: type[Family]) -> list[Family]:
+        """None, unless this edition may have them."""
+        return self.audit.of_family(family) if self.audit and self.measurements else []
+
     def best_membership(self, *, by_trusted: bool = False) -> MembershipFinding | None:
-        findings = self.audit.of_family(MembershipFinding) if self.audit else []
+        findings = self.on_real_rows(MembershipFinding)
         return MembershipFinding.best(findings, self.plan.trusted, by_trusted=by_trusted)
 
 
@@ -123,9 +130,19 @@ def with_measurements(run: RunReport, measured: Files) -> RunReport:
     )
 
 
+def _model_sha256(shared: SharedFolder, testimony: Testimony | None) -> str:
+    if testimony:  # whose digests have just been held against the files
+        return testimony.digests[MODEL_FILE]
+    try:
+        return digest((shared.path / MODEL_FILE).read_bytes())
+    except OSError as problem:
+        raise damaged(shared.path / MODEL_FILE, problem) from problem
+
+
 def _run_report(shared: SharedFolder) -> RunReport:
     manifest, ledger, outcome = shared.manifest, shared.final_ledger(), shared.read(OUTCOME)
     quality = published_scores(manifest.schema, manifest.plan, outcome)
+    testimony = shared.testimony()
     run = RunReport(
         description=manifest.description,
         schema=manifest.schema,
@@ -134,10 +151,11 @@ def _run_report(shared: SharedFolder) -> RunReport:
         guarantees=ledger.guarantees(),
         analysis=analyse(ledger),
         training=outcome,
+        model_sha256=_model_sha256(shared, testimony),
         quality=quality[0].metrics if quality else None,
         quality_by=tuple(quality[1:]),
         audit=shared.standing_audit(),
-        testimony=shared.testimony(),
+        testimony=testimony,
     )
     return with_measurements(run, shared) if manifest.schema.public_data else run
 

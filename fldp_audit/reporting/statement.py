@@ -137,7 +137,7 @@ def _evaluation(run: RunReport) -> str:
     return f"{released} They are in no other release of this run, and have ε = {epsilon}."
 
 
-def _guarantee(run: RunReport, analysis: Analysis) -> list[tuple[str, str]]:
+def guarantee_facts(run: RunReport, analysis: Analysis) -> list[tuple[str, str]]:
     plan, second = run.plan, analysis.independent
     of_trial = " of this one trial" if run.ledger.selection else ""
     composition = (
@@ -250,7 +250,7 @@ def _command(run: RunReport) -> Command:
     return Command(shlex.join([*words, "--out", "DIR"]))
 
 
-def _method(run: RunReport) -> list[tuple[str, str]]:
+def method_facts(run: RunReport) -> list[tuple[str, str]]:
     about, plan, names = run.description, run.plan, [code.name for code in run.training.codes]
     more = f", and {len(names) - _MOST_COLUMNS:,} more" if len(names) > _MOST_COLUMNS else ""
     inputs = (
@@ -298,7 +298,7 @@ def _method(run: RunReport) -> list[tuple[str, str]]:
 
 def statement(run: RunReport) -> Iterator[Block]:
     yield Heading("The guarantee in full" if run.analysis else "The run in full", new_page=True)
-    yield Facts((_guarantee(run, run.analysis) if run.analysis else []) + _method(run))
+    yield Facts((guarantee_facts(run, run.analysis) if run.analysis else []) + method_facts(run))
     yield Heading("Stated by the data curator")
     given = {
         label: getattr(run.description.disclosure, name) for name, label in _DISCLOSURES.items()

@@ -134,5 +134,10 @@ def against(
         axes.set(xlabel=axis.title, ylabel=label)
         if is_share:
             axes.yaxis.set_major_formatter(PercentFormatter(1))
+            # The room that the legend takes is no share of anything.
+            low, high = axes.get_ylim()
+            axes.set_yticks(
+                [each for each in axes.get_yticks() if low <= each <= min(high, 1.0001)]
+            )
 
     return plotting.report_figure(draw, caption)

@@ -18,13 +18,18 @@ from fldp_audit.store.shared import SharedFolder, holds_run
 
 logger = logging.getLogger(__name__)
 
-FORMATS = "html", "md", "pdf", "json"
+FORMATS = "html", "md", "pdf", "json", "registry"
+_BY_SUFFIX = {each: each for each in FORMATS[:-1]} | {"yaml": "registry", "yml": "registry"}
 _PARTS = "shared", "private"
 
 
 def render(report: Report, format: str) -> bytes | str:
     if format == "json":
         return serial.dumps(report, indent=1) + "\n"
+    if format == "registry":
+        from fldp_audit.reporting.registry import render_registry
+
+        return render_registry(report)
     # These are slow to import, and JSON and `recheck` do without.
     from fldp_audit.reporting.document import CONFIDENTIAL, document, names_in, title_of
 
@@ -61,7 +66,7 @@ def _write(report: Report, format: str, path: Path) -> Path:
 
 def _refuse_target(path: Path, *, confidential: bool) -> None:
     """A report never replaces other files, nor a confidential one a report that may be published."""
-    target, is_report = path.resolve(), path.suffix.lower()[1:] in ("", *FORMATS)
+    target, is_report = path.resolve(), path.suffix.lower()[1:] in ("", *_BY_SUFFIX)
     part = next((p for p in target.parents if holds_run(p.parent) and p.name in _PARTS), None)
     is_own = part and part.name == "private" and target.parent == part and path.stem == "report"
     if path.is_dir() or (part and not is_own) or (path.exists() and not is_report):
@@ -95,18 +100,22 @@ def write_report(
 
     It may be published, unless `confidential` asks for the full edition with the measurements on
     real rows. By default it is `report.html` in the only folder or else here, or in `private/`
-    below that. `disjoint` is your word that no unit is in two of the runs.
+    below that. `disjoint` is your word that no unit is in two of the runs. The format "registry"
+    is a record of one run for the OpenDP deployments registry, by default `report.yaml`.
 
     >>> write_report("runs/heart", format="pdf")  # doctest: +SKIP
     """
     suffix = Path(out).suffix.lower()[1:] if out else ""
-    format = format or (suffix if suffix in FORMATS else "html")
+    format = format or _BY_SUFFIX.get(suffix, "html")
     if format not in FORMATS:
         raise unknown("format", format, FORMATS)
+    if format == "registry" and confidential:
+        raise Refusal("A registry record is made to be published. Leave out --confidential.")
+    name = "report.yaml" if format == "registry" else f"report.{format}"
     is_own = len(folders) == 1 and (holds_run(Path(folders[0])) or _runs_in(Path(folders[0])))
     home = Path(folders[0]) if is_own else Path()
     folders = tuple(run for each in folders for run in _runs_in(Path(each)) or [Path(each)])
-    path = Path(out) if out else (home / "private" if confidential else home) / f"report.{format}"
+    path = Path(out) if out else (home / "private" if confidential else home) / name
     _refuse_target(path, confidential=confidential)
     opened = [SharedFolder(folder) for folder in folders]
     for folder, shared in zip(folders, opened, strict=True):

@@ -26,9 +26,10 @@
 #set text(ligatures: false, cjk-latin-spacing: none)
 #set par(leading: 0.35em, spacing: 6pt)
 #set block(spacing: 6pt)
+#let margin = (x: 46pt, y: 34pt)
 #set page(
   paper: "a4",
-  margin: (x: 46pt, y: 34pt),
+  margin: margin,
   header: align(center, text(8pt, tones.bad.edge, weight: "bold", report.mark)),
   footer: context align(center, text(7pt, counter(page).display())),
 )
@@ -53,10 +54,10 @@
 #let padded(columns) = (x, _) => (
   left: if x == 0 { 0pt } else { 5pt },
   right: if x == columns - 1 { 0pt } else { 5pt },
-  y: 4pt,
+  y: 3pt,
 )
 
-#for it in report.blocks {
+#let drawn(blocks) = for it in blocks {
   if it.kind == "Heading" {
     if it.new_page { pagebreak(weak: true) }
     heading(level: it.level, shown(it.text, too-long: too-long-for-a-cell))
@@ -113,4 +114,22 @@
       ..it.fields.map(name => text(7.5pt, soft, name)),
     )
   }
+}
+
+// What is signed shrinks a little, if that keeps it on one page with the signature.
+#let on-one-page(body) = context {
+  let (width, height) = (page.width - 2 * margin.x, page.height - 2 * margin.y)
+  let widened(factor) = block(width: width / factor, body)
+  let fits(factor) = measure(widened(factor)).height * factor <= height
+  let factor = (1, 0.96, 0.92, 0.88, 0.84, 0.8).find(fits)
+  if factor in (none, 1) { body } else {
+    place(top + left, scale(factor * 100%, origin: top + left, widened(factor)))
+  }
+}
+
+#let signed = report.blocks.position(it => it.kind == "SignOff")
+#if signed == none { drawn(report.blocks) } else {
+  on-one-page(drawn(report.blocks.slice(0, signed + 1)))
+  pagebreak()
+  drawn(report.blocks.slice(signed + 1))
 }

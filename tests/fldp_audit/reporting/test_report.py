@@ -1,24 +1,41 @@
+import hashlib
 import json
 import os
 import re
 import shutil
 import stat
 import subprocess
+from dataclasses import replace
 from html import escape
+from io import BytesIO
+from itertools import islice
 from pathlib import Path
 
 import jsonschema
 import numpy as np
 import pypdf
 import pytest
+import yaml
 from markdown_it import MarkdownIt
+from scipy.stats import norm
 
 import fldp_audit
 from fldp_audit import Refusal
 from fldp_audit.accountants import SampledGaussian, TradeOff
 from fldp_audit.engine.randomness import SecureRandom
+from fldp_audit.findings import AttributeFinding, ReconstructionFinding
+from fldp_audit.findings.membership import Rate
+from fldp_audit.presentation.blocks import Banner, Table
 from fldp_audit.reporting import json_schema
-from fldp_audit.reporting.writing import write_editions
+from fldp_audit.reporting.document import document
+from fldp_audit.reporting.first_page import first_page
+from fldp_audit.reporting.questions import questions
+from fldp_audit.reporting.report import build_report, with_measurements
+from fldp_audit.reporting.signing import signing
+from fldp_audit.reporting.writing import render, write_editions
+from fldp_audit.store.folder import RunFolder
+from fldp_audit.store.shared import SharedFolder
+from fldp_audit.study import Disclosure
 
 HOSTILE = [
     "<script>alert(1)</script>",
@@ -183,6 +200,178 @@ def test_page_one_is_one_page_and_says_what_happened(runs, tmp_path):
         assert "Signature" in pages[0].extract_text()
 
 
+@pytest.fixture(scope="module")
+def reports(runs):
+    return {name: build_report([SharedFolder(folder)]) for name, folder in runs.items()}
+
+
+@pytest.fixture(scope="module")
+def attacked(runs, reports):
+    """The confidential run, with a reconstruction within chance and an attribute that leaks."""
+    run = with_measurements(reports["clean"].runs[0], RunFolder(runs["clean"]).private)
+    common = {"observer": "server", "summary": "", "baseline": 0.6, "baseline_limit": 0.65}
+    rebuilt = ReconstructionFinding(
+        **common | {"attack": "matching", "success": 0.62, "gain_interval": (-0.01, 0.05)},
+        **dict.fromkeys(["labels_right", "without_privacy"]),
+        **{"allowed": 0.9, "whole": 0, "whole_baseline": 0, "source": "", "is_active": False},
+        columns=["age"],
+        examples=[],
+    )
+    inferred = AttributeFinding(
+        **common | {"attack": "loss", "success": 0.7, "gain_interval": (0.04, 0.16)},
+        **{"allowed": 0.95, "column": "smoker", "values": 2, "commonest": 0.6},
+    )
+    others = [e for e in run.audit.findings if e.family not in ("reconstruction", "attribute")]
+    return replace(run, audit=replace(run.audit, findings=[*others, rebuilt, inferred]))
+
+
+def answers(run):
+    table = next(each for each in questions(run) if isinstance(each, Table))
+    return {risk.split(":")[0]: (bound, test) for risk, bound, test in table.rows}
+
+
+def words_in(blocks):
+    return " ".join(getattr(each, "text", "") or str(each) for each in blocks)
+
+
+def with_limit(run, share):
+    swap = replace(run.analysis.swap, tpr_at_1pct_fpr=share)
+    return replace(run, analysis=replace(run.analysis, tpr_at_1pct_fpr=share, swap=swap))
+
+
+def test_the_bounds_are_those_of_the_gaussian_curve_and_of_twice_its_shift(reports):
+    analysis = reports["many"].runs[0].analysis
+    for risk in analysis.risks[1:]:
+        once, twice = (norm.cdf(norm.ppf(risk.chance) + n * analysis.mu) for n in (1, 2))
+        assert risk.singling_out == risk.reconstruction == pytest.approx(once, rel=0.02)
+        assert risk.attribute_inference == pytest.approx(twice, rel=0.02)
+    assert "['1 in 10,000', '1 in 7" in words_in(questions(reports["many"].runs[0]))
+
+
+def test_each_question_has_its_own_test_or_none(attacked):
+    found = answers(attacked)
+    assert [risk for risk, (_, test) in found.items() if test == "Not tested."] == [
+        "Singling out",
+        "Linkability",
+        "Exfiltration",
+        "Regurgitation of training data",
+        "Model inversion",
+    ]
+    for risk, result in {
+        "Reconstruction": "attacked, against 60% by guessing, which is within chance.",
+        "Attribute inference": "70% of members, against 60% of non-members, which is a leak.",
+        "Inference": "which of two sites had 20% of ill=yes and which 50%",
+    }.items():
+        assert result in found[risk][1]
+        assert result in words_in(first_page(attacked))
+    assert "bound is 90%" in found["Reconstruction"][1]
+    untested = answers(replace(attacked, audit=None))
+    assert all(test.startswith("Not tested") for _, test in untested.values())
+
+
+def test_the_public_pages_do_not_tell_whether_real_rows_were_attacked(reports, attacked):
+    public, hidden = reports["clean"].runs[0], replace(attacked, measurements=None)
+    for pages in first_page, questions:
+        assert list(pages(hidden)) == list(pages(public)) != list(pages(attacked))
+
+
+def test_the_questions_say_where_no_bound_holds(reports):
+    for name, words in {
+        "many": "do not hold against the trusted server",
+        "broken": "so they are only claimed",
+        "open": "no bound on any attack",
+    }.items():
+        assert words in words_in(questions(reports[name].runs[0]))
+        assert words not in words_in(questions(reports["clean"].runs[0]))
+    assert {bound for bound, _ in answers(reports["open"].runs[0]).values()} == {"No bound."}
+
+
+@pytest.mark.parametrize(("share", "tones"), [(0.29, []), (0.31, ["caution"]), (0.995, ["bad"])])
+def test_a_weak_guarantee_is_called_weak(reports, share, tones):
+    (clean,) = reports["clean"].runs
+    run = with_limit(
+        replace(clean, audit=replace(clean.audit, verdict="no-violation-found")), share
+    )
+    several = replace(reports["clean"], runs=[clean, run], verdict="no-violation-found")
+    overview = list(islice(document(several), 6))
+    for blocks in list(first_page(run)), overview:
+        banners = [each for each in blocks if isinstance(each, Banner)]
+        assert [each.tone for each in banners if each.title == "Weak guarantee"] == tones
+        assert any(each.tone == "good" for each in banners) == (not tones)
+        assert "100 of 100" not in words_in(blocks)
+
+
+@pytest.mark.parametrize(
+    ("tpr", "interval", "words"),
+    [
+        (0.03, (0.0, 0.1), ["within chance"]),
+        (0.08, (0.01, 0.2), ["within chance", "does not contradict"]),
+        (0.05, (0.03, 0.07), ["more than chance"]),
+        (0.2, (0.1, 0.3), ["more than chance", "looked into"]),
+    ],
+)
+def test_a_count_of_members_is_held_against_chance_and_the_limit(attacked, tpr, interval, words):
+    best = attacked.best_membership()
+    details = replace(best.membership, rates=[Rate(0.01, tpr, interval, 0.06)])
+    text = replace(best, membership=details).in_plain_words(6)
+    phrases = "within chance", "more than chance", "does not contradict", "looked into"
+    assert [each for each in phrases if each in text] == words
+
+
+def test_the_fullest_page_one_keeps_what_is_signed_with_the_signature(runs, reports, attacked):
+    given = Disclosure(purpose="Triage, " * 100 + "at last", recipients="Our wards. " * 100)
+    about = replace(attacked.description, disclosure=given)
+    run = with_limit(replace(attacked, description=about), 0.5)
+    pdf = render(replace(reports["clean"], edition="confidential", runs=[run]), "pdf")
+    first, *rest = (" ".join(e.extract_text().split()) for e in pypdf.PdfReader(BytesIO(pdf)).pages)
+    sha256 = hashlib.sha256((runs["clean"] / "shared/model.safetensors").read_bytes()).hexdigest()
+    order = "Weak guarantee", "Triage", "Our wards", about.run_id, sha256, "By signing", "Signature"
+    assert re.search(".*".join(each.replace(" ", "") for each in order), first.replace(" ", ""))
+    assert ("at last" in first, "at last" in " ".join(rest)) == (False, True)
+    assert "The regulator's questions" in rest[0]
+
+
+def test_several_runs_are_signed_with_each_model_even_without_a_witness(reports):
+    shared = Path("tests/fldp_audit/stored/format-1/shared")
+    old, new = build_report([SharedFolder(shared)]).runs[0], reports["clean"].runs[0]
+    facts = dict(list(signing(replace(reports["clean"], runs=[new, old])))[1].pairs)
+    sha256 = hashlib.sha256((shared / "model.safetensors").read_bytes()).hexdigest()
+    assert (old.testimony, facts["SHA-256 of model 2"]) == (None, sha256)
+    assert (facts["Run 1"], facts["Recipients"]) == (new.description.run_id, "Not stated.")
+    assert facts["Purpose"].startswith("Not the same")
+
+
+def test_a_registry_record_has_the_guarantee_and_what_the_curator_stated(runs, reports, cli):
+    path = Path(cli("report", runs["clean"], "--format", "registry", "--json").values["report"])
+    record, (run,) = yaml.safe_load(path.read_bytes()), reports["clean"].runs
+    basic, loss = record["deployment"]["basic"], record["deployment"]["privacy_loss"]
+    assert (path.name, record["status"], record["tier"]) == ("report.yaml", "Draft", 2)
+    assert (basic["intended_use"], basic["data_curators"]) == ("Triage <i>only</i>", ["Not stated"])
+    assert basic["publication_date"] == reports["clean"].written
+    assert run.analysis.epsilon <= loss["privacy_parameters"]["epsilon"] <= 3
+    assert "\x1b" not in loss["privacy_parameters_description"]
+
+    for sector, listed in ("healthcare", "Healthcare"), ("Farming", None):
+        given = Disclosure(sector=sector, justification="yes\nno: 1")
+        other = replace(run, description=replace(run.description, disclosure=given))
+        record = yaml.safe_load(render(replace(reports["clean"], runs=[other]), "registry"))
+        assert record["deployment"]["basic"].get("data_product_sector") == listed
+        assert record["deployment"]["implementation"]["justification"] == "yes\nno: 1"
+        assert record["tier"] == 3
+
+
+def test_only_one_public_and_unrefuted_guarantee_is_registered(runs, reports, tmp_path):
+    with pytest.raises(Refusal, match="Leave out --confidential"):
+        fldp_audit.write_report(runs["clean"], out=tmp_path / "x.yaml", confidential=True)
+    for report, words in [
+        (reports["open"], "no privacy guarantee"),
+        (reports["broken"], "found a violation"),
+        (replace(reports["clean"], runs=reports["clean"].runs * 2), "one run, not 2"),
+    ]:
+        with pytest.raises(Refusal, match=words):
+            render(report, "registry")
+
+
 def test_the_json_fits_the_published_schema(runs, tmp_path):
     assert json.loads(SCHEMA.read_text()) == json_schema(), (
         "Write json_schema() to docs/report.schema.json."
@@ -269,6 +458,9 @@ def test_every_figure_is_the_worst_sites(tmp_path):
     [
         ("guarantees.4.epsilon", lambda value: value * 0.99),
         ("analysis.tpr_at_1pct_fpr", lambda value: value / 2),
+        ("analysis.risks.1.attribute_inference", lambda value: value / 2),
+        ("analysis.risks", lambda _: None),
+        ("model_sha256", lambda value: value[::-1]),
         ("analysis.by_round.2.epsilon.1", lambda value: value / 2),
         ("ledger.accounts.0.trained.charges.1.event.noise_multiplier", lambda value: value / 2),
         ("ledger.accounts.1.trained.charges", lambda charges: charges[1:]),

@@ -1,0 +1,62 @@
+"""What the attacks on real rows found, each in a sentence and beside its baseline."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from fldp_audit.findings import (
+    AttributeFinding,
+    PropertyFinding,
+    ReconstructionFinding,
+    RecoveryFinding,
+)
+from fldp_audit.reporting.report import RunReport
+from fldp_audit.study import Observer
+
+Recovery = TypeVar("Recovery", bound=RecoveryFinding)
+
+
+def best(findings: Iterable[Recovery]) -> Recovery | None:
+    return max(findings, key=lambda each: each.strength, default=None)
+
+
+def best_property(run: RunReport) -> PropertyFinding | None:
+    """The surest leak, so that a lucky result never hides a real one."""
+    findings = run.on_real_rows(PropertyFinding)
+    return max(findings, key=lambda each: each.auc_interval or (0, 0), default=None)
+
+
+def who(run: RunReport, observer: Observer) -> str:
+    if observer in run.plan.trusted:
+        return "a trusted site" if observer == "client" else "the trusted server"
+    return "another site" if observer == "client" else f"the {observer}"
+
+
+def _meaning(*, is_chance: bool) -> str:
+    return "which is within chance" if is_chance else "which is a leak"
+
+
+def reconstruction(run: RunReport, finding: ReconstructionFinding) -> str:
+    how = ", by crafting the model in a simulation," * finding.is_active
+    what = "the values in the rows" if finding.columns else "the records"
+    return (
+        f"{who(run, finding.observer).capitalize()}{how} rebuilt {finding.success:.0%} of {what}"
+        f" attacked, against {finding.baseline:.0%} by guessing,"
+        f" {_meaning(is_chance=finding.is_chance)}."
+    )
+
+
+def attribute(run: RunReport, finding: AttributeFinding) -> str:
+    return (
+        f"{who(run, finding.observer).capitalize()} inferred the column {finding.column} for"
+        f" {finding.success:.0%} of members, against {finding.baseline:.0%} of non-members,"
+        f" {_meaning(is_chance=finding.is_chance)}."
+    )
+
+
+def site_property(run: RunReport, finding: PropertyFinding) -> str:
+    leak, is_chance = finding.property, not finding.auc_interval or finding.auc_interval[0] <= 0.5
+    return (
+        f"Asked which of two sites had {leak.low:.0%} of {leak.group} and which {leak.high:.0%},"
+        f" {who(run, finding.observer)} was right {finding.auc:.0%} of the time, against 50% by"
+        f" guessing, {_meaning(is_chance=is_chance)}."
+    )
