@@ -13,6 +13,7 @@ from fldp_audit.common.errors import Refusal
 from fldp_audit.common.progress import Progress
 from fldp_audit.engine.workers import workers_at
 from fldp_audit.federation.checkpoints import saved_progress
+from fldp_audit.federation.exhibits import exhibited_rounds
 from fldp_audit.findings import Audit, RealRowResults
 from fldp_audit.findings.verdict import standing
 from fldp_audit.models.architecture import Architecture
@@ -28,7 +29,7 @@ from fldp_audit.store.contents import (
 from fldp_audit.store.files import Files
 from fldp_audit.store.folder import RunFolder
 from fldp_audit.store.journal import Journal
-from fldp_audit.store.rounds import read_round
+from fldp_audit.store.rounds import read_exhibits, read_round
 from fldp_audit.store.shared import SharedFolder
 from fldp_audit.study import AuditOptions
 
@@ -114,6 +115,10 @@ def audit_folder(
             holdings=holdings,
             records=holdings.records(encoding),
             rounds=rounds,
+            encoding=encoding,
+            exhibits=read_exhibits(
+                folder.private, exhibited_rounds(public.plan, trainer.layout.size), holdings.device
+            ),
         )
         found = referee.attack_rows(
             run if site is None else at_own_site(run, site), workers, progress

@@ -3,6 +3,7 @@
 import json
 import math
 import time
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from fldp_audit.api.simulation import Simulation
 from fldp_audit.common import serial
 from fldp_audit.common.arrays import Indices
 from fldp_audit.federation.coordinator import Round
+from fldp_audit.federation.exhibits import BatchLog, Exhibit, exhibited_rounds
 from fldp_audit.federation.transcript import Coverage, Transcript
 from fldp_audit.schema import Encoding
 from fldp_audit.scoring.breakdown import NO_VALUE
@@ -19,7 +21,7 @@ from fldp_audit.scoring.metrics import METRICS
 from fldp_audit.store.contents import Measurements, Score
 from fldp_audit.store.folder import RunFolder
 from fldp_audit.store.journal import Journal
-from fldp_audit.store.rounds import write_round
+from fldp_audit.store.rounds import write_exhibit, write_round
 
 _MOST_SCORES = 60
 _ROWS_SCORED_ON_THE_WAY, _VALUES_SCORED_ON_THE_WAY = 10_000, 8_000_000
@@ -30,6 +32,12 @@ class OwnersLog:
         self._folder, self._simulation, self._plan = folder, simulation, folder.shared.manifest.plan
         self._holdings, self._task = simulation.holdings, simulation.schema.task
         self._transcript: Transcript | None = None
+        self._exhibited: list[int] = []
+        self._batches: BatchLog | None = None
+
+    def batch_log_for(self, index: int) -> BatchLog | None:
+        self._batches = BatchLog() if index in self._exhibited else None
+        return self._batches
 
     def hear(self, index: int, federations: Indices, clients: Indices, updates: Tensor) -> None:
         if self._transcript:
@@ -65,7 +73,9 @@ class OwnersLog:
             Measurements, so_far | {"test_rows": len(self._test), "site_names": holdings.names}
         )
         self._started = time.monotonic() - self.measurements.seconds
-        self._transcript = Transcript(self._coverage)
+        self._exhibited = exhibited_rounds(plan, self._trainer.layout.size)
+        rounds = self._coverage.rounds.union(self._exhibited)
+        self._transcript = Transcript(replace(self._coverage, rounds=rounds))
 
     @property
     def note(self) -> str:
@@ -97,7 +107,11 @@ class OwnersLog:
             finished.number, finished.before[None], finished.averaged[None]
         )
         # A round that was answered before a crash has no updates to keep.
-        if kept and (len(kept[0].clients) or not self._coverage.most_clients):
+        if not kept or not (len(kept[0].clients) or not self._coverage.most_clients):
+            return
+        if self._batches and finished.number in self._exhibited:
+            write_exhibit(self._folder.private, Exhibit(kept[0], self._batches.draws))
+        if finished.number in self._coverage.rounds:
             write_round(self._folder.private, kept[0])
             self.measurements.kept_rounds.append(finished.number)
             self._save()

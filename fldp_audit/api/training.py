@@ -228,7 +228,7 @@ def train_to_the_end(folder: RunFolder, simulation: Simulation, progress: Progre
             coordinator.on_pooled = site.witness.pooled
             coordinator.server.on_noise = site.witness.server_added
         log = OwnersLog(folder, simulation)
-        site.listener = log.hear
+        site.listener, site.batch_observer_for = log.hear, log.batch_log_for
         ledger, model, outcome, weights = conduct(coordinator, journal, architecture, progress, log)
         seen = site.witness.conclude(ledger, model, outcome) if site.witness else None
     folder.measured.write(MEASUREMENTS, log.finished(weights))

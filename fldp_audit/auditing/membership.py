@@ -37,7 +37,7 @@ class _Exposure(NamedTuple):
     scores: Floats
 
 
-def _pick(run: OwnedRun, a_side: int) -> Candidates:
+def pick_candidates(run: OwnedRun, a_side: int, game: str) -> Candidates:
     """As many members as non-members from each client whose updates were kept, in random order."""
     holdings, random = run.holdings, np.random.default_rng(run.plan.seed)
     client_of = run.client_of(run.outsiders)
@@ -47,8 +47,7 @@ def _pick(run: OwnedRun, a_side: int) -> Candidates:
     most = {k: min(len(own), len(holdings.trained[k]) - 1) for k, own in available.items()}
     if sum(most.values()) < _FEWEST_A_SIDE:
         raise Skipped(
-            f"Membership inference needs at least {_FEWEST_A_SIDE} rows that were held out of"
-            " training at random."
+            f"{game} needs at least {_FEWEST_A_SIDE} rows that were held out of training at random."
         )
     fraction = min(a_side / sum(most.values()), 1)
     sides = [
@@ -216,7 +215,7 @@ class MembershipInference(RealRowGame):
         observers = tuple(dict.fromkeys(observer for _, observer in matches))
         for_signals = allowance.part(1 - _SHADOWS_TIME_FRACTION)
         effort = plan_effort(run, list(attacks.values()), observers, for_signals)
-        candidates = _pick(run, effort.a_side)
+        candidates = pick_candidates(run, effort.a_side, "Membership inference")
         needs_shadows = any(attack.shadows_needed for attack in attacks.values())
         for_shadows = allowance.part(_SHADOWS_TIME_FRACTION if needs_shadows else 0)
         shadows = train_shadows(run, candidates, effort, observers, for_shadows)

@@ -13,8 +13,9 @@ from fldp_audit.common.arrays import Indices
 from fldp_audit.data.dataset import Dataset
 from fldp_audit.data.holdings import Holdings
 from fldp_audit.engine import Records
+from fldp_audit.federation.exhibits import Exhibit
 from fldp_audit.federation.transcript import KeptRound
-from fldp_audit.schema import Task
+from fldp_audit.schema import Encoding, Task
 from fldp_audit.sites.local_training import LocalTraining
 
 
@@ -26,6 +27,8 @@ class OwnedRun(PublicRun):
     holdings: Holdings
     records: Records
     rounds: list[KeptRound]
+    encoding: Encoding
+    exhibits: list[Exhibit]
 
     @cached_property
     def training(self) -> LocalTraining:

@@ -19,6 +19,9 @@ from fldp_audit.auditing.membership import MembershipInference
 from fldp_audit.auditing.one_run import OneRun
 from fldp_audit.auditing.owned_run import OwnedRun, RealRowGame
 from fldp_audit.auditing.properties import PropertyInference
+from fldp_audit.auditing.recovery.active import ActiveServer
+from fldp_audit.auditing.recovery.attributes import AttributeInference
+from fldp_audit.auditing.recovery.reconstruction import Reconstruction
 from fldp_audit.common.errors import unknown
 from fldp_audit.common.progress import Progress
 from fldp_audit.data.dataset import Dataset
@@ -28,7 +31,15 @@ from fldp_audit.study import AuditOptions
 
 logger = logging.getLogger(__name__)
 
-GAMES: tuple[type[Game[Any]], ...] = Canaries, OneRun, MembershipInference, PropertyInference
+GAMES: tuple[type[Game[Any]], ...] = (
+    Canaries,
+    OneRun,
+    MembershipInference,
+    PropertyInference,
+    ActiveServer,
+    AttributeInference,
+    Reconstruction,
+)
 
 # The defaults aim below their promises of a minute (or the training's time) and of ten minutes.
 _SECONDS, _FRACTION_OF_TRAINING, _THOROUGH_SECONDS = 50.0, 0.7, 500.0
@@ -41,7 +52,7 @@ class Referee:
 
     def __init__(self, options: AuditOptions, dataset: Dataset | None) -> None:
         games = [game(options) for game in GAMES]
-        known = [name for game in games for name in game.names]
+        known = list(dict.fromkeys(name for game in games for name in game.names))
         for name in sorted(set(options.attack) - set(known)):
             raise unknown("attack", name, known)
         self._options, self._games = options, [game for game in games if game.is_requested]

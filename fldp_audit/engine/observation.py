@@ -31,6 +31,17 @@ class Step(NamedTuple):
 StepObserver = Callable[[Step], None]
 
 
+def together(first: StepObserver | None, second: StepObserver | None) -> StepObserver | None:
+    if not (first and second):
+        return first or second
+
+    def both(step: Step) -> None:
+        first(step)
+        second(step)
+
+    return both
+
+
 def without_dropout(model: nn.Module) -> None:
     """Opacus's hooks need the layers with parameters in training mode."""
     for layer in model.modules():

@@ -269,7 +269,7 @@ class Trainer:
             yield from on_all_cores(work, stacks)
 
     def sum_without_dropout(
-        self, weights: Tensor, batch: tuple[Tensor, ...], clip_norm: float
+        self, weights: Tensor, batch: tuple[Tensor, ...], clip_norm: float | None
     ) -> Tensor:
         """What a step adds to its noise, for one model and in a form that can be repeated."""
         backend = self._take_backend(training=True)

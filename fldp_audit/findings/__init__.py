@@ -1,5 +1,6 @@
 """What an audit found, as plain data that knows how it is shown."""
 
+from fldp_audit.findings.attributes import AttributeFinding
 from fldp_audit.findings.audit import (
     CONFIDENCE,
     FALSE_ALARM_RATE,
@@ -14,12 +15,15 @@ from fldp_audit.findings.base import Check, Context, Finding, Roc
 from fldp_audit.findings.canary import CanaryFinding
 from fldp_audit.findings.membership import MembershipFinding
 from fldp_audit.findings.properties import PropertyFinding
+from fldp_audit.findings.reconstruction import ReconstructionFinding
+from fldp_audit.findings.recovery import RecoveryFinding
 from fldp_audit.findings.verdict import conclude
 
 __all__ = [
     "CONFIDENCE",
     "FALSE_ALARM_RATE",
     "AnyFinding",
+    "AttributeFinding",
     "Audit",
     "Baseline",
     "Baselines",
@@ -30,6 +34,8 @@ __all__ = [
     "MembershipFinding",
     "PropertyFinding",
     "RealRowResults",
+    "ReconstructionFinding",
+    "RecoveryFinding",
     "Roc",
     "Verdict",
     "conclude",

@@ -6,13 +6,17 @@ from typing import Annotated, Literal, Self, TypeVar, get_args
 from pydantic import Discriminator
 
 from fldp_audit.common.serial import added
+from fldp_audit.findings.attributes import AttributeFinding
 from fldp_audit.findings.base import Check, Finding
 from fldp_audit.findings.canary import CanaryFinding
 from fldp_audit.findings.membership import MembershipFinding
 from fldp_audit.findings.properties import PropertyFinding
+from fldp_audit.findings.reconstruction import ReconstructionFinding
 
 Verdict = Literal["violation", "no-violation-found", "inconclusive", "no-claim"]
-_Families = CanaryFinding | MembershipFinding | PropertyFinding
+_Families = (
+    CanaryFinding | MembershipFinding | ReconstructionFinding | AttributeFinding | PropertyFinding
+)
 AnyFinding = Annotated[_Families, Discriminator("family")]
 Family = TypeVar("Family", bound=Finding)
 

@@ -1,8 +1,11 @@
 """The figures of findings. Users' names never enter one: they stay text, in captions and tables."""
 
-from collections.abc import Mapping
+import base64
+import io
+from collections.abc import Mapping, Sequence
 
 from matplotlib.axes import Axes
+from matplotlib.image import imread
 
 from fldp_audit.findings.base import Roc
 from fldp_audit.presentation import plotting
@@ -68,3 +71,16 @@ def gap(parts: Mapping[str, tuple[float, float, float, float]]) -> Figure:
         "From the measured bound to the claim. Only the accountant's slack could be taken off the"
         " claim as it stands.",
     )
+
+
+def side_by_side(examples: Sequence[Mapping[str, str]], caption: str) -> Figure:
+    """A column for each example, and a row for each of its versions, which are PNG files in base 64."""
+    with plotting.new_figure(0.6 * len(examples) + 1, 0.65 * len(examples[0])) as figure:
+        grid = figure.subplots(len(examples[0]), len(examples), squeeze=False)
+        for column, versions in zip(grid.T, examples, strict=True):
+            for axes, (name, image) in zip(column, versions.items(), strict=True):
+                axes.imshow(imread(io.BytesIO(base64.b64decode(image))))
+                axes.set(xticks=[], yticks=[])
+                if versions is examples[0]:
+                    axes.set_ylabel(name, rotation=0, ha="right", va="center", fontsize=8)
+        return Figure(plotting.image_of(figure), caption)

@@ -3,10 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fldp_audit.findings import AnyFinding, Audit, CanaryFinding, MembershipFinding, conclude
+from fldp_audit.findings import (
+    AnyFinding,
+    AttributeFinding,
+    Audit,
+    CanaryFinding,
+    MembershipFinding,
+    RecoveryFinding,
+    conclude,
+)
 from fldp_audit.findings.audit import CONFIDENCE, FALSE_ALARM_RATE
 from fldp_audit.findings.canary import TwinCounts
 from fldp_audit.findings.verdict import standing
+from fldp_audit.privacy.risks import most_inferred, most_recovered_if_drawn
 from fldp_audit.reporting.report import RunReport
 from fldp_audit.witness.tails import noise_power
 
@@ -35,6 +44,9 @@ def _finding(run: RunReport, finding: AnyFinding) -> AnyFinding:
     if finding.claimed_epsilon is not None:
         finding = replace(finding, claimed_epsilon=ledger.worst_guarantee(observer).epsilon)
     finding = replace(finding, violation=False, detectable_noise_shortfall=None)
+    if isinstance(finding, RecoveryFinding):
+        bound = most_inferred if isinstance(finding, AttributeFinding) else most_recovered_if_drawn
+        return replace(finding, allowed=float(bound(ledger, observer, finding.baseline_limit)))
     if not isinstance(finding, MembershipFinding):
         return replace(
             finding, property=replace(finding.property, auc_allowed=ledger.allowed_auc(observer))

@@ -30,20 +30,30 @@ class LocalTraining:
         return self.plan.mechanism.cohort(holdings, self.plan.clients, clients)
 
     def updates(
-        self, start: Tensor, cohort: Cohort, clients: Indices, observer: StepObserver | None = None
+        self,
+        start: Tensor,
+        cohort: Cohort,
+        clients: Indices,
+        observer: StepObserver | None = None,
+        batch_observer: StepObserver | None = None,
     ) -> Iterator[tuple[Indices, Tensor]]:
         """From `start`, one vector or one for each model. Yields model numbers and their updates.
 
-        The steps that `observer` sees have clients in place of model numbers.
+        The steps that the observers see have clients in place of model numbers.
         """
 
-        def observe(step: Step) -> None:
-            assert observer
-            observer(Step(clients[step.models], *step[1:]))
+        def by_client(own: StepObserver | None) -> StepObserver | None:
+            return own and (lambda step: own(Step(clients[step.models], *step[1:])))
 
         noise_stds = self.plan.update_noise_stds[clients]
         return self.plan.mechanism.updates(
-            self.trainer, self.records, cohort, start, noise_stds, observer and observe
+            self.trainer,
+            self.records,
+            cohort,
+            start,
+            noise_stds,
+            by_client(observer),
+            by_client(batch_observer),
         )
 
 
@@ -70,6 +80,7 @@ class StackedClients:
         index: int,
         listener: Listener | None = None,
         observer: StepObserver | None = None,
+        batch_observer: StepObserver | None = None,
     ) -> Tensor:
         """Of the round's updates from `weights`. Both have a row for each federation.
 
@@ -82,7 +93,9 @@ class StackedClients:
             return total
         start = weights[0] if len(weights) == 1 else select(weights, federations)
         cohort = self._cohort if isinstance(chosen, slice) else self._cohort[chosen]
-        for models, updates in self._training.updates(start, cohort, clients, observer):
+        for models, updates in self._training.updates(
+            start, cohort, clients, observer, batch_observer
+        ):
             if listener:
                 listener(index, federations[models], clients[models], updates)
             scale, place = (

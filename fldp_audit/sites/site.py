@@ -1,6 +1,6 @@
 """The one door out of a site."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ import torch
 from fldp_audit.common.arrays import Floats, Indices
 from fldp_audit.common.errors import Failure
 from fldp_audit.data.holdings import Holdings
+from fldp_audit.engine.observation import StepObserver
 from fldp_audit.federation.masking import Masker
 from fldp_audit.federation.messages import (
     DECOYS,
@@ -38,8 +39,8 @@ class Site:
     """Holds the rows of some of the plan's clients, and lets out nothing but a `Release`.
 
     The simulation gives one site all the clients, which then train in one stack. Each still has its
-    own noise and its own entries in the ledger. The `listener` is the owner's, and stays private.
-    With a `masker`, a release is the masked share of a secure sum.
+    own noise and its own entries in the ledger. The `listener` and the batches' observers are the owner's,
+    and stay private. With a `masker`, a release is the masked share of a secure sum.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class Site:
         self._holdings, self._architecture = holdings, architecture
         self._stacked: tuple[object, StackedClients] | None = None
         self.listener: Listener | None = None
+        self.batch_observer_for: Callable[[int], StepObserver | None] = lambda _: None
         self.witness: Witness | None = None
 
     def answer(self, request: Request) -> Release:
@@ -98,7 +100,9 @@ class Site:
     def _update(self, request: TrainingRequest) -> np.ndarray:
         start = torch.from_numpy(request.weights).to(self._holdings.device)[None]
         observer = self.witness.see if self.witness else None
-        total = self._stack(request).weighted_sum(start, request.number, self.listener, observer)
+        total = self._stack(request).weighted_sum(
+            start, request.number, self.listener, observer, self.batch_observer_for(request.number)
+        )
         release = total[0].cpu().numpy()
         if self.witness:
             self.witness.trained(request, release)

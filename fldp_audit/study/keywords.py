@@ -26,6 +26,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 class AuditKeywords(TypedDict, total=False):
     attack: str | Sequence[str]
+    sensitive: str | Sequence[str]
+    active: bool
     observer: Observer | Sequence[Observer]
     property: str | None
     property_low: float

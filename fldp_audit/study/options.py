@@ -336,8 +336,14 @@ class AuditOptions(Part):
     heading = "Audit"
 
     attack: tuple[str, ...] = _option(
-        "A family (canary, membership, property) or one attack.", (), metavar="NAME"
+        "A family (canary, membership, reconstruction, attribute, property) or one attack.",
+        (),
+        metavar="NAME",
     )
+    sensitive: tuple[str, ...] = _option(
+        "A column to infer from all the others.", (), metavar="COLUMN"
+    )
+    active: bool = _option("Also let the server craft the model, to trap single rows.", False)
     observer: tuple[Observer, ...] = _option("Whose view to attack from. All by default.", ())
     property: str | None = _option("The group whose share is inferred.", metavar="COLUMN=VALUE")
     property_low: float = _option(

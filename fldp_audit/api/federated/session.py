@@ -90,6 +90,7 @@ class Session:
             self._opened = opened.pop_all()
         self._log, self._is_logging = OwnersLog(self._folder, simulation), False
         self._site.listener = self._log.hear
+        self._site.batch_observer_for = self._log.batch_log_for
 
     def _confide(self, problem: str) -> None:
         if problem not in self._file.suspicions:

@@ -156,8 +156,11 @@ class Mechanism(ABC):
         start: "Tensor",
         noise_stds: Floats,
         observer: "StepObserver | None" = None,
+        batch_observer: "StepObserver | None" = None,
     ) -> Iterator[tuple[Indices, "Tensor"]]:
         """The models' numbers and updates, in groups. `noise_stds` has each one's `update_noise_std`.
+
+        `observer` sees the noisy steps, and `batch_observer` those that draw a batch.
 
         Guarantee: each update, with whatever noise the trust model adds later, is a
         post-processing of `event`.

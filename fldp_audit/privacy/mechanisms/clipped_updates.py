@@ -96,12 +96,13 @@ class ClippedUpdates(Mechanism):
         start: "Tensor",
         noise_stds: Floats,
         observer: "StepObserver | None" = None,
+        batch_observer: "StepObserver | None" = None,
     ) -> Iterator[tuple[Indices, "Tensor"]]:
         from fldp_audit.engine.observation import Step
         from fldp_audit.engine.vectors import clipped, noise_like
 
         recipe = self.recipe(clip_norm=None)
-        for models, updates in trainer.updates(start, records, cohort, recipe):
+        for models, updates in trainer.updates(start, records, cohort, recipe, batch_observer):
             if self.clip_norm:
                 noise = noise_like(updates, noise_stds[models])
                 updates = clipped(updates, self.clip_norm).add_(noise)

@@ -133,10 +133,13 @@ class DpSgd(Mechanism):
         start: "Tensor",
         noise_stds: Floats,
         observer: "StepObserver | None" = None,
+        batch_observer: "StepObserver | None" = None,
     ) -> Iterator[tuple[Indices, "Tensor"]]:
         """The engine adds the noise in each step, and it adds up to `noise_stds`."""
+        from fldp_audit.engine.observation import together
+
         recipe = self.recipe(self.clip_norm)
-        return trainer.updates(start, records, cohort, recipe, observer)
+        return trainer.updates(start, records, cohort, recipe, together(observer, batch_observer))
 
     def describe(self, unit: str) -> str:
         return (

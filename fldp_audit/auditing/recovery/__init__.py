@@ -1,0 +1,1 @@
+"""The games in which values of real rows are read back."""

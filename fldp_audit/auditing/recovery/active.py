@@ -1,0 +1,135 @@
+"""The active server's game: it sends a crafted model to the real client code, and asks for one step."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fldp_audit.attacks.reconstruction import Problem
+from fldp_audit.attacks.reconstruction.traps import Traps, added_layer, trappable
+from fldp_audit.auditing.games import Allowance, Result
+from fldp_audit.auditing.owned_run import OwnedRun, RealRowGame
+from fldp_audit.auditing.recovery.marking import Marker
+from fldp_audit.auditing.recovery.reconstruction import Attempt, judged
+from fldp_audit.auditing.recovery.targets import plain_gradient
+from fldp_audit.common.arrays import Indices
+from fldp_audit.common.errors import Refusal
+from fldp_audit.data.dataset import Dataset
+from fldp_audit.engine import Cohort, Trainer
+from fldp_audit.engine.threads import torch_seeded
+from fldp_audit.federation.exhibits import BatchLog
+from fldp_audit.presentation.plain_text import counted
+from fldp_audit.sites.local_training import LocalTraining
+
+_UPDATES = 4
+
+
+class _Round:
+    """One step of the plan's mechanism, by plain SGD, on any model and weights."""
+
+    def __init__(self, run: OwnedRun, trainer: Trainer) -> None:
+        self._run, mechanism = run, replace(run.plan.mechanism, optimizer="sgd")
+        self._training = LocalTraining(replace(run.plan, mechanism=mechanism), trainer, run.records)
+
+    def cohort(self, clients: Indices) -> Cohort:
+        cohort = self._training.cohort([self._run.holdings.trained[k] for k in clients], clients)
+        return replace(cohort, steps=np.ones_like(cohort.steps))
+
+    def _weighted_sum(self, weights: Tensor, clients: Indices, batches: BatchLog | None) -> Tensor:
+        total = torch.zeros_like(weights := weights.to(self._run.final.device))
+        for models, updates in self._training.updates(
+            weights, self.cohort(clients), clients, None, batches
+        ):
+            total += updates.new_tensor(self._run.plan.client_weights[clients[models]]) @ updates
+        return total.cpu()
+
+    def seen(self, traps: Traps, target: int) -> tuple[Tensor, Indices]:
+        """The gradient that the server works out, and the rows in it. The rest of a sum gets silent traps."""
+        plan, own, batches = self._run.plan, np.array([target]), BatchLog()
+        total = self._weighted_sum(traps.weights, own, batches)
+        if not plan.trust.server_sees_updates:
+            invited = next(e for e in map(plan.invited, plan.released_rounds) if target in e)
+            if len(others := np.setdiff1d(invited, own)):
+                total += self._weighted_sum(traps.silent_weights, others, None)
+        step = plan.mechanism.learning_rate / self.cohort(own).batch_sizes[0]
+        return total / -float(step * plan.client_weights[target]), batches.draws[1]
+
+
+class ActiveServer(RealRowGame):
+    """It is played after training, so the run and its ledger stay as they are."""
+
+    family = "reconstruction"
+    time_fraction = 0.02
+
+    @property
+    def is_requested(self) -> bool:
+        return self.options.active
+
+    def check(self, dataset: Dataset) -> None:
+        if "server" not in self.observers:
+            raise Refusal("--active is an attack by the server, which --observer leaves out.")
+
+    def _attempts(
+        self, marker: Marker, trainer: Trainer, blank: Problem, allowance: Allowance
+    ) -> Iterator[Attempt]:
+        run, played, layers = marker.run, _Round(marker.run, trainer), trappable(blank)
+        assert layers
+        taking_part = {k for index in run.plan.released_rounds for k in run.plan.invited(index)}
+        clients = (
+            [k for k in run.ledger.by_exposure if k in taking_part]
+            if len(run.plan.clients) > 1
+            else [0]
+        )
+        for done, target in enumerate(np.resize(clients, _UPDATES).tolist()):
+            if done and allowance.is_over:
+                break
+            rows_a_unit = len(run.holdings.split.members[target]) / len(
+                run.holdings.trained[target]
+            )
+            expected = max(round(played.cohort(np.array([target])).batch_sizes[0] * rows_a_unit), 1)
+            traps = Traps.set(problem := replace(blank, rows=expected), *layers)
+            gradient, rows = played.seen(traps, target)
+            if len(rows):
+                seen = replace(problem, weights=traps.weights, gradient=gradient)
+                plain = replace(seen, gradient=plain_gradient(run, trainer, traps.weights, rows))
+                yield Attempt(
+                    rows,
+                    traps.read(seen),
+                    traps.read(plain) if run.plan.mechanism.clip_norm else None,
+                )
+
+    def play(self, run: OwnedRun, allowance: Allowance) -> Result:
+        result, marker, own = Result(), Marker(run), run.trainer
+        through = " through a sum" * (not run.plan.trust.server_sees_updates)
+        with torch_seeded(run.plan.seed):
+            added = Trainer(
+                added_layer(marker.domain, own.outputs).to(run.final.device),
+                own.input_shape,
+                own.outputs,
+                output_gradient=own.output_gradient,
+                made_up_labels=own.made_up_labels,
+            )
+            for attack, trainer in ("trap-layer", added), ("trap-weights", own):
+                weights = trainer.layout.weights_of(trainer.model).cpu()
+                blank = Problem(trainer.model, run.task, marker.domain, weights, weights, 1, True)
+                if not (layers := trappable(blank)):
+                    result.skipped.append(
+                        "The model does not begin with a dense layer and a ReLU, so the active"
+                        " server added a layer and crafted no weights of the model's own."
+                    )
+                    continue
+                how = f"{through}, with {layers[0].module.out_features:,} trap units"
+                result.findings.append(
+                    judged(
+                        marker,
+                        self._attempts(marker, trainer, blank, allowance),
+                        attack,
+                        "server",
+                        lambda updates, how=how: (
+                            f"{counted(updates, 'step')} played after training{how}."
+                        ),  # type: ignore[misc]
+                    )
+                )
+        return result

@@ -1,0 +1,185 @@
+"""The attribute game: one column of training rows is guessed from the rest, and that of held-out rows too."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fldp_audit.attacks import Knowledge, Shadows, attributes
+from fldp_audit.attacks.reconstruction import Domain
+from fldp_audit.attacks.views import coalition_of, view_of
+from fldp_audit.auditing.games import Allowance, Result, Skipped
+from fldp_audit.auditing.membership import pick_candidates
+from fldp_audit.auditing.owned_run import OwnedRun, RealRowGame
+from fldp_audit.auditing.recovery.gain import gain
+from fldp_audit.auditing.shadow_models import Candidates
+from fldp_audit.common.arrays import Indices
+from fldp_audit.common.errors import Refusal, unknown
+from fldp_audit.data.dataset import Categories, Dataset, Prose
+from fldp_audit.federation.transcript import evenly
+from fldp_audit.findings import AttributeFinding
+from fldp_audit.privacy.risks import most_inferred
+from fldp_audit.schema import Classification
+from fldp_audit.study import Observer, name_key
+
+_MOST_VALUES, _QUARTERS = 16, 4
+_FEWEST_A_SIDE, _MOST_A_SIDE = 50, 2000
+_MOST_ROUNDS = 16
+_WORK = 6  # of aligning one variant with one round, in records of a step
+
+
+def find_column(dataset: Dataset, wanted: str) -> str:
+    """As the data spells it."""
+    names = {name_key(each): each for each in (*dataset.columns, dataset.label_name)}
+    if name_key(wanted) not in names:
+        if name_key(wanted) in map(name_key, dataset.roles):
+            raise Refusal(
+                f"The column {wanted!r} is neither an input of the model nor its label, so it"
+                " cannot be --sensitive."
+            )
+        raise unknown("--sensitive column", wanted, names.values())
+    if isinstance(dataset.columns.get(name := names[name_key(wanted)]), Prose):
+        raise Refusal(
+            f"The column {name!r} is free text, so it has no values among which to choose."
+        )
+    return name
+
+
+def _values(dataset: Dataset, name: str, rows: Indices) -> tuple[Indices, Indices]:
+    """Each row's value, or -1 for a rare one, and for each value the place of a row that stands for it."""
+    column = (
+        dataset.labels
+        if name == dataset.label_name and not dataset.targets
+        else dataset.counted(name)
+    )
+    own = (
+        column.codes[rows]
+        if isinstance(column, Categories)
+        else np.nan_to_num(column.values[rows], nan=-np.inf)
+    )
+    kinds = own
+    if not isinstance(column, Categories) and len(np.unique(own)) > _QUARTERS + 1:
+        cuts = np.quantile(
+            own[np.isfinite(own)], np.arange(1, _QUARTERS) / _QUARTERS, method="lower"
+        )
+        kinds = np.where(np.isfinite(own), np.searchsorted(cuts, own), -1)
+    seen, counts = np.unique(kinds, return_counts=True)
+    truth, donors = np.full(len(rows), -1), []
+    for value, kind in enumerate(seen[np.argsort(-counts, kind="stable")[:_MOST_VALUES]]):
+        truth[alike := np.flatnonzero(kinds == kind)] = value
+        donors.append(alike[np.argsort(own[alike])[len(alike) // 2]])
+    return truth, np.array(donors)
+
+
+class _Puzzle(NamedTuple):
+    truth: Indices
+    known: Tensor  # each row's other columns
+    variants: Knowledge  # each row with each value in turn
+
+
+def _puzzle(run: OwnedRun, name: str, candidates: Candidates) -> _Puzzle:
+    truth, donors = _values(run.holdings.dataset, name, candidates.rows)
+    features, labels = run.take(candidates.rows)
+    known, values = features.flatten(1).clone(), len(donors)
+    variants, their_labels = (each.repeat_interleave(values, dim=0) for each in (features, labels))
+    if name == run.holdings.dataset.label_name:
+        their_labels = labels[donors].repeat(len(labels))
+    else:
+        (inputs,) = (
+            e.inputs for e in Domain(run.encoding, features.cpu()).fields if e.code.name == name
+        )
+        variants[:, inputs], known[:, inputs] = features[donors, inputs].repeat(len(labels), 1), 0
+        is_class = isinstance(run.task, Classification)
+        told = torch.nn.functional.one_hot(labels) if is_class else labels[:, None]
+        known = torch.cat((known, told * known.std()), dim=1)
+    mechanism, sites = run.plan.mechanism, candidates.clients.repeat(values)
+    clip_norm = mechanism.clip_norm if mechanism.clips_each_record else None
+    no_shadows = Shadows(np.zeros((0, len(sites)), bool), run.final[None][:0], {})
+    return _Puzzle(
+        truth,
+        known,
+        Knowledge(run.task, run.trainer, variants, their_labels, sites, clip_norm, no_shadows),
+    )
+
+
+class AttributeInference(RealRowGame):
+    """Real rows are not independent trials, so these findings bound no ε and raise no violation."""
+
+    family = "attribute"
+    time_fraction = 0.15
+
+    @property
+    def is_requested(self) -> bool:
+        return bool(self.options.sensitive) or self.family in self.options.attack
+
+    def check(self, dataset: Dataset) -> None:
+        if not self.options.sensitive:
+            raise Refusal("Attribute inference needs a column to infer. Name one with --sensitive.")
+        for wanted in self.options.sensitive:
+            find_column(dataset, wanted)
+
+    def _column(
+        self, run: OwnedRun, name: str, observers: list[Observer], seconds: float
+    ) -> Result:
+        rounds = [run.rounds[at] for at in evenly(_MOST_ROUNDS, len(run.rounds))]
+        a_row = _QUARTERS * len(observers) * (len(rounds) + 1) * _WORK * run.cost.a_record
+        a_side = int(np.clip(seconds / (2 * a_row), _FEWEST_A_SIDE, _MOST_A_SIDE))
+        candidates, result = pick_candidates(run, a_side, "Attribute inference"), Result()
+        truth, known, variants = _puzzle(run, name, candidates)
+        if (values := int(truth.max()) + 1) < 2:
+            raise Skipped(
+                f"The column {name} has one value in the rows that were tried, so nothing could be inferred."
+            )
+        prior = attributes.prior(known.double().numpy(force=True), truth, values)
+        for observer in observers:
+            # Curious clients know their own records.
+            judged = ~np.isin(
+                candidates.clients, coalition_of(run.plan) if observer == "client" else ()
+            )
+            if not judged.any():
+                result.skipped.append(
+                    "Attribute inference by a client needs held-out rows at the other clients."
+                )
+                continue
+            seen = attributes.signals(view_of(observer, run.plan, run.final, rounds), variants)
+            own, is_member = truth[judged], candidates.is_member[judged]
+            guesses = attributes.guesses(
+                prior[judged], seen.reshape(len(truth), values, -1)[judged], own, is_member
+            )
+            right = (guesses == own).astype(float)
+            found = gain(right[is_member], right[~is_member])
+            finding = AttributeFinding(
+                **found,
+                attack=self.family,
+                observer=observer,
+                summary=(
+                    f"It inferred {name} for {found['success']:.0%} of members and"
+                    f" {found['baseline']:.0%} of others."
+                ),
+                trials=len(own),
+                claimed_epsilon=run.ledger.worst_guarantee(observer).epsilon,
+                allowed=float(most_inferred(run.ledger, observer, found["baseline_limit"])),
+                column=name,
+                values=values,
+                commonest=float((own == 0).mean()),
+            )
+            result.findings.append(finding)
+        return result
+
+    def play(self, run: OwnedRun, allowance: Allowance) -> Result:
+        names = list(
+            dict.fromkeys(find_column(run.holdings.dataset, e) for e in self.options.sensitive)
+        )
+        observers = [e for e in self.observers if e != "client" or len(run.plan.clients) > 1]
+        result = Result()
+        for done, name in enumerate(names if observers else []):
+            allowance.progress("Attribute inference", done, len(names), "")
+            try:
+                if done and allowance.is_long_over:
+                    raise Skipped(f"--audit-seconds ran out before the column {name} was inferred.")
+                result.add(self._column(run, name, observers, allowance.seconds / len(names)))
+            except Skipped as reason:
+                result.skipped.append(str(reason))
+        allowance.progress("Attribute inference", len(names), len(names), "")
+        return result

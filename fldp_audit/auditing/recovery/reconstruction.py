@@ -1,0 +1,195 @@
+"""The reconstruction game: a curious observer rebuilds rows from the updates of the first rounds."""
+
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from fldp_audit.attacks.reconstruction import Guesses, Problem, reconstruct
+from fldp_audit.auditing.games import Allowance, Result, Skipped
+from fldp_audit.auditing.owned_run import OwnedRun, RealRowGame
+from fldp_audit.auditing.recovery.examples import examples
+from fldp_audit.auditing.recovery.marking import Mark, Marker, Tally
+from fldp_audit.auditing.recovery.targets import Target, replayed, targets, without_privacy
+from fldp_audit.common.arrays import Indices
+from fldp_audit.common.errors import Refusal
+from fldp_audit.data.dataset import Dataset
+from fldp_audit.engine.threads import on_one_core, torch_seeded
+from fldp_audit.findings import ReconstructionFinding
+from fldp_audit.presentation.plain_text import counted
+from fldp_audit.privacy.risks import most_recovered_if_drawn
+from fldp_audit.schema import Classification
+from fldp_audit.study import Observer
+
+_MOST_ROWS, _MOST_ROWS_UNASKED = 4096, 512  # in one update
+_MOST_UPDATES = 8
+_SECONDS_AN_OBSERVER = 6.0  # unless more work is asked for
+_STARTS, _FEWEST_STEPS, _STEPS = 8, 100, 300
+_A_STEP, _A_WEIGHT, _PASSES = 3e-3, 5e-9, 8  # the work of gradient matching
+
+
+class Attempt(NamedTuple):
+    """The guesses from one update, and from the same rows without privacy."""
+
+    rows: Indices
+    guesses: Guesses
+    plain_guesses: Guesses | None
+
+
+def judged(
+    marker: Marker,
+    attempts: Iterable[Attempt],
+    attack: str,
+    observer: Observer,
+    source: Callable[[int], str],
+) -> ReconstructionFinding:
+    """`source` describes that many updates."""
+    run, tally, plain, updates = marker.run, Tally(marker), list[Mark](), 0
+    for attempt in attempts:
+        if len(rows := marker.some_of(attempt.rows)):
+            tally.add(rows, attempt.guesses, marker.strangers_to(attempt.rows))
+            plain += marker.marks(rows, attempt.plain_guesses) if attempt.plain_guesses else []
+            updates += 1
+    if not updates:
+        raise Skipped(
+            f"The {observer} had no update whose site also held rows out, so nothing was reconstructed."
+        )
+    found, whole, marks = tally.gain(Mark.share_right), tally.gain(Mark.is_whole), tally.members
+    measures: tuple[Callable[[Mark], float], ...] = (
+        Mark.share_right,
+        Mark.is_whole,
+        attrgetter("likeness"),
+    )
+    return ReconstructionFinding(
+        **found,
+        attack=attack,
+        observer=observer,
+        summary=f"It got {found['success']:.0%} right, where unrelated rows get {found['baseline']:.0%}.",
+        trials=len(marks),
+        claimed_epsilon=run.ledger.worst_guarantee(observer).epsilon,
+        allowed=most_recovered_if_drawn(run.ledger, observer, found["baseline_limit"]),
+        is_active=attack != Reconstruction.family,
+        source=source(updates),
+        whole=whole["success"],
+        whole_baseline=whole["baseline"],
+        favours_members=any(map(tally.favours_members, measures)),
+        labels_right=(
+            float(np.mean([each.label_is_right for each in marks]))
+            if isinstance(run.task, Classification)
+            else None
+        ),
+        without_privacy=float(np.mean([each.right.mean() for each in plain])) if plain else None,
+        columns=[each.code.name for each in marker.domain.fields],
+        examples=examples(marker, marks, plain or None),
+    )
+
+
+def problem_of(marker: Marker, target: Target) -> Problem:
+    run = marker.run
+    return Problem(run.trainer.model, run.task, marker.domain, *target[:4])
+
+
+class Reconstruction(RealRowGame):
+    """Real rows are not independent trials, so these findings bound no ε and raise no violation."""
+
+    family = "reconstruction"
+    time_fraction = 0.1
+
+    def check(self, dataset: Dataset) -> None:
+        if self.options.attack == (self.family,) and self.observers == ("public",):
+            raise Refusal(
+                "Reconstruction works on updates, which only the server and the clients see."
+            )
+
+    def _effort(self, run: OwnedRun, rows: int, seconds: float) -> tuple[int, int, int]:
+        """The updates to attack, and the starts and steps for each."""
+        a_start = _PASSES * rows * run.cost.a_record + _A_WEIGHT * len(run.final)
+        starts = int(np.clip((seconds / _STEPS - _A_STEP) / a_start, 1, _STARTS))
+        affordable = seconds / (_A_STEP + starts * a_start)
+        if affordable < _FEWEST_STEPS and not self.options.attack:
+            raise Skipped(
+                "The audit's work did not cover reconstruction. Use --attack reconstruction."
+            )
+        updates = int(np.clip(affordable / _STEPS, 1, _MOST_UPDATES))
+        return updates, starts, int(np.clip(affordable / updates, _FEWEST_STEPS, 2 * _STEPS))
+
+    def _observed(
+        self,
+        marker: Marker,
+        observer: Observer,
+        found: list[Target],
+        allowance: Allowance,
+        where: str,
+    ) -> ReconstructionFinding:
+        run, most = marker.run, _MOST_ROWS if self.options.attack else _MOST_ROWS_UNASKED
+        usable = [
+            each for each in found if each.expected <= most and len(marker.strangers_to(each.rows))
+        ]
+        if found and min(each.expected for each in found) > most:
+            raise Skipped(
+                f"What the {observer} sees of a round mixes over {most:,} rows, so it did not try to"
+                " reconstruct them. An --active server can still trap some."
+            )
+        is_compared = bool(run.plan.mechanism.clip_norm) and observer == self.observers[0]
+        seconds = allowance.seconds
+        if not (self.options.thorough or self.options.audit_seconds):
+            seconds = min(seconds, _SECONDS_AN_OBSERVER)
+        rows = usable[0].expected if usable else 1
+        count, starts, steps = self._effort(run, rows, seconds / (1 + is_compared))
+
+        def attempts() -> Iterable[Attempt]:
+            searches = 0  # the algebra costs next to nothing
+            for done, target in enumerate(usable[:_MOST_UPDATES]):
+                if searches >= count * (1 + is_compared) or (done and allowance.is_over):
+                    break
+                allowance.progress("Reconstruction", done, _MOST_UPDATES, observer)
+                both = [target, without_privacy(run, target)] if is_compared else [target]
+                found = [reconstruct(problem_of(marker, each), starts, steps) for each in both]
+                searches += sum(each.exact < len(each.records) for each in found)
+                yield Attempt(target.rows, found[0], found[1] if is_compared else None)
+            allowance.progress("Reconstruction", _MOST_UPDATES, _MOST_UPDATES, "")
+
+        kind = "update" if observer == "server" and run.plan.trust.server_sees_updates else "sum"
+        return judged(
+            marker,
+            attempts(),
+            self.family,
+            observer,
+            lambda updates: (
+                f"{counted(updates, kind)} {where}, of about {counted(rows, 'row')} or more."
+            ),
+        )
+
+    def play(self, run: OwnedRun, allowance: Allowance) -> Result:
+        observers = [
+            e
+            for e in self.observers
+            if e == "server" or (e == "client" and len(run.plan.clients) > 1)
+        ]
+        if not observers:
+            return Result()
+        if not (run.exhibits or run.rounds):
+            raise Skipped("No round of this run could be kept, so nothing was reconstructed.")
+        if allowance.seconds < _FEWEST_STEPS * _A_STEP * len(observers):
+            self._effort(run, 1, 0)
+        result, marker, exhibits = Result(), Marker(run), run.exhibits or [replayed(run)]
+        if run.plan.mechanism.optimizer == "adam":
+            result.skipped.append(
+                "Adam rescales each update, and the curious reconstruction does not undo that."
+                " Its failure here says little."
+            )
+        where = "of the real run" if run.exhibits else "of a round that was trained anew"
+        cores = on_one_core() if run.trainer.backend.stacks else nullcontext()
+        with torch_seeded(run.plan.seed), cores:
+            for observer in observers:
+                found, part = (
+                    list(targets(run, observer, exhibits)),
+                    allowance.part(1 / len(observers)),
+                )
+                try:
+                    result.findings.append(self._observed(marker, observer, found, part, where))
+                except Skipped as reason:
+                    result.skipped += {str(reason)} - set(result.skipped)
+        return result
