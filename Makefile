@@ -13,7 +13,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 # A run is never overwritten, so each demo gets a folder of its own.
 demo: install
-	$(BIN)/fldp-audit run --data breast-cancer --clients 3 --epsilon 3 --audit-seconds 12 --active \
+	$(BIN)/fldp-audit run --data breast-cancer --clients 3 --epsilon 3 --audit-seconds 16 --active \
 		--out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: install

@@ -9,7 +9,7 @@ from fldp_audit.attacks.updates import alignment
 from fldp_audit.attacks.views import PublicView, View
 from fldp_audit.common.arrays import Floats, Indices, Mask
 
-_FOLDS = 4
+_FOLDS, _LESSONS = 4, 8
 _LEAST_CHANCE = 1e-4
 
 
@@ -24,7 +24,7 @@ def prior(known: Floats, truth: Indices, values: int) -> Floats:
     for own in _folds(len(truth)):
         others = ~own & (truth >= 0)
         if len(seen := np.unique(truth[others])) > 1 and known.shape[1]:
-            model = LogisticRegression(C=0.1, max_iter=1000, tol=1e-3).fit(
+            model = LogisticRegression(C=1.0, max_iter=1000, tol=1e-3).fit(
                 known[others], truth[others]
             )
             chances[np.ix_(own, seen)] = model.predict_proba(known[own])
@@ -66,12 +66,13 @@ def _weights(evidence: Floats, truth: Indices) -> Floats:
 def guesses(log_prior: Floats, seen: Floats, truth: Indices, is_member: Mask) -> Indices:
     """A value for each row, from its `seen` signals (rows, values, signals).
 
-    The signals are weighed on members of the other folds, so that the rule treats members and others alike.
+    The first rows only teach, and get -1.
+    The signals are weighed on earlier members alone. Rows that taught each other would be lucky together.
     """
     seen = seen - seen.mean(axis=1, keepdims=True)
     evidence = np.dstack((log_prior, seen / (seen.std(axis=(0, 1)) + 1e-30)))
-    found = np.zeros(len(truth), np.int64)
-    for own in _folds(len(truth)):
-        known = ~own & is_member & (truth >= 0)
+    found = np.full(len(truth), -1)
+    for own in np.array_split(np.arange(len(truth)), min(_LESSONS, len(truth)))[1:]:
+        known = np.flatnonzero((is_member & (truth >= 0))[: own[0]])
         found[own] = (evidence[own] @ _weights(evidence[known], truth[known])).argmax(axis=1)
     return found

@@ -14,6 +14,7 @@ _EXPERIMENTS = {
     "paper": "paper",
     "trust": "trust_models",
     "attacks": "attack_table",
+    "reconstruction": "reconstruction_table",
     "faults": "fault_table",
     "mutations": "mutations",
     "validity": "validity",

@@ -38,6 +38,7 @@ def test_the_paper_keeps_its_results_and_resumes(cli, tmp_path, monkeypatch):
     [
         ("trust", ["accuracy-client-central-1", "property-client-1"], "Allowed"),
         ("attacks", ["*-epsilon8"], "most that is allowed"),
+        ("reconstruction", ["*-no-dp-0"], "No DP (baseline)"),
         ("faults", ["noise-missing-0"], "1 of 1"),
         ("mutations", ["fault-noise-short-at-large-sites"], "1 of 1"),
         ("validity", ["steinke-on-no-leak"], "of 5"),

@@ -23,6 +23,7 @@ from fldp_audit.federation.exhibits import BatchLog
 from fldp_audit.presentation.plain_text import counted
 from fldp_audit.sites.local_training import LocalTraining
 
+_ADDED, _CRAFTED = "trap-layer", "trap-weights"
 _UPDATES = 4
 
 
@@ -64,8 +65,16 @@ class ActiveServer(RealRowGame):
     time_fraction = 0.02
 
     @property
+    def names(self) -> list[str]:
+        return [_ADDED, _CRAFTED]
+
+    @property
     def is_requested(self) -> bool:
-        return self.options.active
+        return bool(self._attacks)
+
+    @property
+    def _attacks(self) -> list[str]:
+        return [e for e in self.names if self.options.active or e in self.options.attack]
 
     def check(self, dataset: Dataset) -> None:
         if "server" not in self.observers:
@@ -111,13 +120,14 @@ class ActiveServer(RealRowGame):
                 output_gradient=own.output_gradient,
                 made_up_labels=own.made_up_labels,
             )
-            for attack, trainer in ("trap-layer", added), ("trap-weights", own):
+            for attack in self._attacks:
+                trainer = added if attack == _ADDED else own
                 weights = trainer.layout.weights_of(trainer.model).cpu()
                 blank = Problem(trainer.model, run.task, marker.domain, weights, weights, 1, True)
                 if not (layers := trappable(blank)):
                     result.skipped.append(
                         "The model does not begin with a dense layer and a ReLU, so the active"
-                        " server added a layer and crafted no weights of the model's own."
+                        " server could set no traps in its own weights."
                     )
                     continue
                 how = f"{through}, with {layers[0].module.out_features:,} trap units"

@@ -25,6 +25,7 @@ from fldp_audit.study import Observer, name_key
 
 _MOST_VALUES, _QUARTERS = 16, 4
 _FEWEST_A_SIDE, _MOST_A_SIDE = 50, 2000
+_FEWEST_JUDGED = 20
 _MOST_ROUNDS = 16
 _WORK = 6  # of aligning one variant with one round, in records of a step
 
@@ -137,9 +138,9 @@ class AttributeInference(RealRowGame):
             judged = ~np.isin(
                 candidates.clients, coalition_of(run.plan) if observer == "client" else ()
             )
-            if not judged.any():
+            if judged.sum() < _FEWEST_JUDGED:
                 result.skipped.append(
-                    "Attribute inference by a client needs held-out rows at the other clients."
+                    "Attribute inference by a client needs more held-out rows at the other clients."
                 )
                 continue
             seen = attributes.signals(view_of(observer, run.plan, run.final, rounds), variants)
@@ -147,6 +148,8 @@ class AttributeInference(RealRowGame):
             guesses = attributes.guesses(
                 prior[judged], seen.reshape(len(truth), values, -1)[judged], own, is_member
             )
+            is_guessed = guesses >= 0
+            own, is_member, guesses = own[is_guessed], is_member[is_guessed], guesses[is_guessed]
             right = (guesses == own).astype(float)
             found = gain(right[is_member], right[~is_member])
             finding = AttributeFinding(

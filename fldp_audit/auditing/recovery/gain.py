@@ -31,7 +31,8 @@ def gain(members: Floats, others: Floats, floor: float = 0.0) -> Gain:
     success, baseline = float(members.mean()), max(float(others.mean()), floor)
     own, theirs = _variance_of_mean(members), _variance_of_mean(others)
     z = float(special.ndtri(0.975))
-    reach = z * math.sqrt(own + theirs)
+    # Shares of few units move in steps, which a quarter of a step on each side allows for.
+    reach = z * math.sqrt(own + theirs) + (1 / len(members) + 1 / len(others)) / 4
     return Gain(
         success=success,
         baseline=baseline,

@@ -103,14 +103,17 @@ class Reconstruction(RealRowGame):
                 "Reconstruction works on updates, which only the server and the clients see."
             )
 
-    def _effort(self, run: OwnedRun, rows: int, seconds: float) -> tuple[int, int, int]:
+    def _effort(
+        self, run: OwnedRun, observer: Observer, rows: int, seconds: float
+    ) -> tuple[int, int, int]:
         """The updates to attack, and the starts and steps for each."""
         a_start = _PASSES * rows * run.cost.a_record + _A_WEIGHT * len(run.final)
         starts = int(np.clip((seconds / _STEPS - _A_STEP) / a_start, 1, _STARTS))
         affordable = seconds / (_A_STEP + starts * a_start)
         if affordable < _FEWEST_STEPS and not self.options.attack:
             raise Skipped(
-                "The audit's work did not cover reconstruction. Use --attack reconstruction."
+                f"The audit's work did not cover reconstruction by a curious {observer}. Use"
+                " --attack reconstruction."
             )
         updates = int(np.clip(affordable / _STEPS, 1, _MOST_UPDATES))
         return updates, starts, int(np.clip(affordable / updates, _FEWEST_STEPS, 2 * _STEPS))
@@ -137,7 +140,7 @@ class Reconstruction(RealRowGame):
         if not (self.options.thorough or self.options.audit_seconds):
             seconds = min(seconds, _SECONDS_AN_OBSERVER)
         rows = usable[0].expected if usable else 1
-        count, starts, steps = self._effort(run, rows, seconds / (1 + is_compared))
+        count, starts, steps = self._effort(run, observer, rows, seconds / (1 + is_compared))
 
         def attempts() -> Iterable[Attempt]:
             searches = 0  # the algebra costs next to nothing
@@ -172,8 +175,11 @@ class Reconstruction(RealRowGame):
             return Result()
         if not (run.exhibits or run.rounds):
             raise Skipped("No round of this run could be kept, so nothing was reconstructed.")
-        if allowance.seconds < _FEWEST_STEPS * _A_STEP * len(observers):
-            self._effort(run, 1, 0)
+        if allowance.seconds < _FEWEST_STEPS * _A_STEP * len(observers) and not self.options.attack:
+            raise Skipped(
+                "The audit's work did not cover reconstruction by a curious observer. Use"
+                " --attack reconstruction."
+            )
         result, marker, exhibits = Result(), Marker(run), run.exhibits or [replayed(run)]
         if run.plan.mechanism.optimizer == "adam":
             result.skipped.append(
