@@ -37,11 +37,13 @@ def _meaning(*, is_chance: bool) -> str:
 
 def reconstruction(run: RunReport, finding: ReconstructionFinding) -> str:
     how = ", by crafting the model in a simulation," * finding.is_active
+    meaning = _meaning(is_chance=finding.is_chance)
+    if finding.gain_interval[0] <= 0 and not finding.is_chance:
+        meaning = f"but its guesses fit the real rows better than others, {meaning}"
     what = "the values in the rows" if finding.columns else "the records"
     return (
         f"{who(run, finding.observer).capitalize()}{how} rebuilt {finding.success:.0%} of {what}"
-        f" attacked, against {finding.baseline:.0%} by guessing,"
-        f" {_meaning(is_chance=finding.is_chance)}."
+        f" attacked, against {finding.baseline:.0%} by guessing, {meaning}."
     )
 
 

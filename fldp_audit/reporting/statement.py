@@ -184,7 +184,9 @@ def guarantee_facts(run: RunReport, analysis: Analysis) -> list[tuple[str, str]]
         (
             "Trust model",
             f"{plan.describe_trust(is_real=bool(run.description.federation))} Observers are"
-            " curious, but follow the protocol.",
+            " curious, but follow the protocol."
+            + " The guarantee against the server also holds if it crafts the model."
+            * ("server" not in plan.trusted),
         ),
         *_observers(run),
         ("Participation", f"{_participation(plan)} There are {counted(plan.rounds, 'round')}."),

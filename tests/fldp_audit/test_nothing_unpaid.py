@@ -94,7 +94,9 @@ def publish(frame, trust, unit, releases, *, drawn=False, **options):
         on_one_core(),
     ):
         patch.setattr(Site, "answer", answer)
-        patch.setattr(Witness, "_accuse", lambda *_: None)  # its pass or fail is paid for, too
+        patch.setattr(
+            Witness, "_accuse", lambda *_, **__: None
+        )  # its pass or fail is paid for, too
         patch.setattr(referee, "_SECONDS", 0.1)
         patch.setattr(referee, "_FRACTION_OF_TRAINING", 0)
         patch.setattr(randomness, "os", SimpleNamespace(urandom=keys.randbytes))
