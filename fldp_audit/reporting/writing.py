@@ -12,6 +12,7 @@ from fldp_audit.common.errors import Refusal, unknown
 from fldp_audit.presentation.plain_text import one_line
 from fldp_audit.presentation.typesetting import Typesetter
 from fldp_audit.reporting.report import Report, build_report, with_measurements
+from fldp_audit.reporting.standalone import rendered
 from fldp_audit.store.contents import TRIALS_FILE
 from fldp_audit.store.folder import RunFolder
 from fldp_audit.store.shared import SharedFolder, holds_run
@@ -30,19 +31,13 @@ def render(report: Report, format: str) -> bytes | str:
         from fldp_audit.reporting.registry import render_registry
 
         return render_registry(report)
-    # These are slow to import, and JSON and `recheck` do without.
+    # This is slow to import, and JSON and `recheck` do without.
     from fldp_audit.reporting.document import CONFIDENTIAL, document, names_in, title_of
 
     blocks = list(map(Typesetter(names_in(report)).set, document(report)))
     title = one_line(title_of(report))
     mark = CONFIDENTIAL if report.edition == "confidential" else ""
-    if format == "pdf":
-        from fldp_audit.reporting.pdf import render_pdf
-
-        return render_pdf(blocks, title, mark)
-    from fldp_audit.reporting.markup import render_markup
-
-    return render_markup(format, blocks, title, mark)
+    return rendered(format, blocks, title, mark)
 
 
 def _confidential(public: Report, folders: Sequence[str | Path]) -> Report:
