@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from fldp_audit.attacks.predictor import Predictor
 from fldp_audit.attacks.views import SeenRound
-from fldp_audit.engine import Trainer
 
 _WIDEST_ROTATION = 1100  # beyond this, coordinates are scaled but not decorrelated
 _DAMPING = 1e-3
@@ -40,7 +40,7 @@ class Aligner:
     """Covers the linear layers that are applied once to each record."""
 
     def __init__(
-        self, trainer: Trainer, features: Tensor, labels: Tensor, clip_norm: float | None
+        self, trainer: Predictor, features: Tensor, labels: Tensor, clip_norm: float | None
     ) -> None:
         self._model, self._layout = deepcopy(trainer.model).eval(), trainer.layout
         self._features, self._labels, self._clip_norm = features, labels, clip_norm

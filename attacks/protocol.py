@@ -3,15 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fldp_audit.attacks.predictor import Predictor
 from fldp_audit.attacks.views import View
 from fldp_audit.common.arrays import Floats
-from fldp_audit.engine import Trainer
 from fldp_audit.schema import Task
 from fldp_audit.study import OBSERVERS, Observer
 
@@ -26,13 +26,17 @@ class Shadows:
     final: Tensor  # (shadows, parameters)
     views: dict[Observer, list[View]]  # of the first few shadows
 
+    @classmethod
+    def none(cls, candidates: int, final: Tensor) -> Self:
+        return cls(np.zeros((0, candidates), bool), final[None][:0], {})
+
 
 @dataclass(frozen=True)
 class Knowledge:
     """What every attacker has besides its view. Nothing here says who was a member."""
 
     task: Task
-    trainer: Trainer
+    trainer: Predictor
     features: Tensor  # of the candidates
     labels: Tensor
     sites: NDArray[np.int64]  # the client that holds each, if it is a member

@@ -118,8 +118,12 @@ class Problem:
         sample = self.domain.sample[:512]
         counts = rows * self.outputs(sample).softmax(dim=1).mean(dim=0).nan_to_num(1 / self.classes)
         layers = self.inputs_of(sample[:2])
-        if layers and (last := layers[-1][0]).bias and last.module.out_features == self.classes:
-            counts = (counts - self.gradient_of(last)[:, -1]).clamp(min=1e-6)
+        if layers and (last := layers[-1][0]).bias:
+            errors = self.gradient_of(last)[:, -1]
+            if self.classes == 2 and len(errors) == 1:  # the log odds of the second class
+                errors = torch.cat((-errors, errors))
+            if len(errors) == self.classes:
+                counts = (counts - errors).clamp(min=1e-6)
         shares = (counts / counts.sum()).cumsum(dim=0)
         return torch.searchsorted(shares, (torch.arange(rows) + 0.5) / rows).clamp(
             max=self.classes - 1

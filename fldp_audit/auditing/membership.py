@@ -3,7 +3,8 @@
 import csv
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +38,20 @@ class _Exposure(NamedTuple):
     scores: Floats
 
 
+class Groups(NamedTuple):
+    """Each candidate's class or site, as a place in `names`."""
+
+    places: Indices
+    names: Sequence[str]
+
+
+class Promise(NamedTuple):
+    """The claimed ε, and the highest true positive rate that it allows at a false positive rate."""
+
+    epsilon: float | None
+    allowed_tpr: Callable[[float], Floats | None]
+
+
 def pick_candidates(run: OwnedRun, a_side: int, game: str) -> Candidates:
     """As many members as non-members from each client whose updates were kept, in random order."""
     holdings, random = run.holdings, np.random.default_rng(run.plan.seed)
@@ -65,10 +80,9 @@ def _measurable(scores: Scores, fpr: float) -> bool:
     return len(scores.absent) * fpr >= 1
 
 
-def _subgroups(
-    scores: Floats, is_member: Mask, group_of: Indices, names: Sequence[str]
-) -> list[Subgroup]:
+def _subgroups(scores: Floats, is_member: Mask, by: Groups) -> list[Subgroup]:
     """The most exposed groups."""
+    group_of, names = by
     groups = []
     for group in np.unique(group_of):
         members, others = (
@@ -87,12 +101,71 @@ def _subgroups(
     return sorted(groups, key=lambda group: -group.auc)[:_MOST_SUBGROUPS]
 
 
-def _rate(run: OwnedRun, observer: Observer, scores: Scores, fpr: float) -> Rate:
-    allowed = run.ledger.allowed_tpr(observer, fpr)
+def _rate(promise: Promise, scores: Scores, fpr: float) -> Rate:
+    allowed = promise.allowed_tpr(fpr)
     limit = None if allowed is None else float(allowed)
     if not _measurable(scores, fpr):
         return Rate(fpr, None, None, limit)
     return Rate(fpr, float(scores.tpr(fpr)), scores.tpr_interval(fpr), limit)
+
+
+def checked_scores(name: str, attack: MembershipAttack, view: View, knowledge: Knowledge) -> Floats:
+    scores = np.asarray(attack.scores(view, knowledge), dtype=float)
+    if scores.shape != knowledge.sites.shape or np.isnan(scores).any():
+        raise Failure(f"The attack {name!r} must return one number for each candidate.")
+    return scores
+
+
+def membership_finding(
+    name: str,
+    observer: Observer,
+    values: Floats,
+    is_member: Mask,
+    *,
+    promise: Promise,
+    classes: Groups | None,
+    clients: Groups | None,
+    holders: Indices | None,
+    shadow_models: int,
+) -> MembershipFinding:
+    """From an attack's score for each candidate, and the client that it takes to hold each."""
+    scores = Scores.of(values[is_member], values[~is_member])
+    rates = [_rate(promise, scores, fpr) for fpr in _FALSE_POSITIVE_RATES]
+    if rates[0].tpr is None:
+        summary = (
+            f"AUC {scores.auc:.2f}. With {len(scores.absent)} non-members, a rate of 1 in 100"
+            " cannot be measured."
+        )
+    else:
+        summary = (
+            f"At 1 false accusation in 100, it identifies {100 * rates[0].tpr:.1f} of 100 members."
+        )
+    holder_accuracy = holder_chance = None
+    if holders is not None and clients:
+        holder_accuracy = float((holders == clients.places)[is_member].mean())
+        holder_chance = float(np.bincount(clients.places).max() / len(values))
+    details = Membership(
+        members=len(scores.present),
+        non_members=len(scores.absent),
+        shadow_models=shadow_models,
+        rates=rates,
+        by_class=_subgroups(values, is_member, classes) if classes else [],
+        by_client=_subgroups(values, is_member, clients) if clients else [],
+        holder_accuracy=holder_accuracy,
+        holder_chance=holder_chance,
+    )
+    return MembershipFinding(
+        attack=name,
+        observer=observer,
+        summary=summary,
+        trials=len(values),
+        auc=scores.auc,
+        auc_interval=scores.auc_interval(),
+        tpr_at_1pct_fpr=rates[0].tpr,
+        claimed_epsilon=promise.epsilon,
+        roc=roc_of(scores),
+        membership=details,
+    )
 
 
 def _judge(
@@ -103,9 +176,7 @@ def _judge(
     knowledge: Knowledge,
     candidates: Candidates,
 ) -> tuple[MembershipFinding, _Exposure]:
-    raw = np.asarray(attack.scores(view, knowledge), dtype=float)
-    if raw.shape != candidates.units.shape or np.isnan(raw).any():
-        raise Failure(f"The attack {name!r} must return one number for each candidate.")
+    raw = checked_scores(name, attack, view, knowledge)
     # Curious clients know their own records.
     judged = ~np.isin(
         candidates.clients, coalition_of(run.plan) if view.observer == "client" else ()
@@ -114,49 +185,21 @@ def _judge(
         raise Skipped(
             "Membership inference by a client needs more held-out rows at the other clients."
         )
-    values, is_member, clients, rows = (
-        raw[judged],
-        candidates.is_member[judged],
-        candidates.clients[judged],
-        candidates.rows[judged],
-    )
-    scores, dataset = Scores.of(values[is_member], values[~is_member]), run.holdings.dataset
-    rates = [_rate(run, view.observer, scores, fpr) for fpr in _FALSE_POSITIVE_RATES]
-    holders = attack.holders(view, knowledge)
-    if rates[0].tpr is None:
-        summary = (
-            f"AUC {scores.auc:.2f}. With {len(scores.absent)} non-members, a rate of 1 in 100"
-            " cannot be measured."
-        )
-    else:
-        summary = (
-            f"At 1 false accusation in 100, it identifies {100 * rates[0].tpr:.1f} of 100 members."
-        )
-    details = Membership(
-        members=len(scores.present),
-        non_members=len(scores.absent),
+    values, is_member, rows = raw[judged], candidates.is_member[judged], candidates.rows[judged]
+    labels, holders = run.holdings.dataset.labels, attack.holders(view, knowledge)
+    finding = membership_finding(
+        name,
+        view.observer,
+        values,
+        is_member,
+        promise=Promise(
+            run.ledger.worst_guarantee(view.observer).epsilon,
+            partial(run.ledger.allowed_tpr, view.observer),
+        ),
+        classes=Groups(labels.codes[rows].astype(np.int64), labels.keys),
+        clients=Groups(candidates.clients[judged], run.holdings.names),
+        holders=None if holders is None else holders[judged],
         shadow_models=len(knowledge.shadows.final) if attack.shadows_needed else 0,
-        rates=rates,
-        by_class=_subgroups(
-            values, is_member, dataset.labels.codes[rows].astype(np.int64), dataset.labels.keys
-        ),
-        by_client=_subgroups(values, is_member, clients, run.holdings.names),
-        holder_accuracy=(
-            None if holders is None else float((holders[judged] == clients)[is_member].mean())
-        ),
-        holder_chance=None if holders is None else float(np.bincount(clients).max() / len(clients)),
-    )
-    finding = MembershipFinding(
-        attack=name,
-        observer=view.observer,
-        summary=summary,
-        trials=len(values),
-        auc=scores.auc,
-        auc_interval=scores.auc_interval(),
-        tpr_at_1pct_fpr=rates[0].tpr,
-        claimed_epsilon=run.ledger.worst_guarantee(view.observer).epsilon,
-        roc=roc_of(scores),
-        membership=details,
     )
     top = np.argsort(-values[is_member])[:_MOST_EXPOSED]
     return finding, _Exposure(rows[is_member][top], values[is_member][top])

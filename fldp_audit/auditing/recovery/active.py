@@ -11,7 +11,7 @@ from fldp_audit.attacks.reconstruction import Problem
 from fldp_audit.attacks.reconstruction.traps import Traps, added_layer, trappable
 from fldp_audit.auditing.games import Allowance, Result
 from fldp_audit.auditing.owned_run import OwnedRun, RealRowGame
-from fldp_audit.auditing.recovery.marking import Marker
+from fldp_audit.auditing.recovery.marking import RunMarker
 from fldp_audit.auditing.recovery.reconstruction import Attempt, judged
 from fldp_audit.auditing.recovery.targets import plain_gradient
 from fldp_audit.common.arrays import Indices
@@ -81,7 +81,7 @@ class ActiveServer(RealRowGame):
             raise Refusal("--active is an attack by the server, which --observer leaves out.")
 
     def _attempts(
-        self, marker: Marker, trainer: Trainer, blank: Problem, allowance: Allowance
+        self, marker: RunMarker, trainer: Trainer, blank: Problem, allowance: Allowance
     ) -> Iterator[Attempt]:
         run, played, layers = marker.run, _Round(marker.run, trainer), trappable(blank)
         assert layers
@@ -110,7 +110,7 @@ class ActiveServer(RealRowGame):
                 )
 
     def play(self, run: OwnedRun, allowance: Allowance) -> Result:
-        result, marker, own = Result(), Marker(run), run.trainer
+        result, marker, own = Result(), RunMarker(run), run.trainer
         through = " through a sum" * (not run.plan.trust.server_sees_updates)
         with torch_seeded(run.plan.seed):
             added = Trainer(

@@ -1,5 +1,7 @@
 """The attribute game: one column of training rows is guessed from the rest, and that of held-out rows too."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,13 +16,13 @@ from fldp_audit.auditing.membership import pick_candidates
 from fldp_audit.auditing.owned_run import OwnedRun, RealRowGame
 from fldp_audit.auditing.recovery.gain import gain
 from fldp_audit.auditing.shadow_models import Candidates
-from fldp_audit.common.arrays import Indices
+from fldp_audit.common.arrays import Floats, Indices, Mask
 from fldp_audit.common.errors import Refusal, unknown
 from fldp_audit.data.dataset import Categories, Dataset, Prose
 from fldp_audit.federation.transcript import evenly
 from fldp_audit.findings import AttributeFinding
 from fldp_audit.privacy.risks import most_inferred
-from fldp_audit.schema import Classification
+from fldp_audit.schema import Classification, Task
 from fldp_audit.study import Observer, name_key
 
 _MOST_VALUES, _QUARTERS = 16, 4
@@ -47,30 +49,70 @@ def find_column(dataset: Dataset, wanted: str) -> str:
     return name
 
 
-def _values(dataset: Dataset, name: str, rows: Indices) -> tuple[Indices, Indices]:
+def values_among(own: np.ndarray, *, is_number: bool) -> tuple[Indices, Indices]:
     """Each row's value, or -1 for a rare one, and for each value the place of a row that stands for it."""
-    column = (
-        dataset.labels
-        if name == dataset.label_name and not dataset.targets
-        else dataset.counted(name)
-    )
-    own = (
-        column.codes[rows]
-        if isinstance(column, Categories)
-        else np.nan_to_num(column.values[rows], nan=-np.inf)
-    )
-    kinds = own
-    if not isinstance(column, Categories) and len(np.unique(own)) > _QUARTERS + 1:
+    kinds = own = np.nan_to_num(own, nan=-np.inf) if is_number else own
+    if is_number and len(np.unique(own)) > _QUARTERS + 1:
         cuts = np.quantile(
             own[np.isfinite(own)], np.arange(1, _QUARTERS) / _QUARTERS, method="lower"
         )
         kinds = np.where(np.isfinite(own), np.searchsorted(cuts, own), -1)
     seen, counts = np.unique(kinds, return_counts=True)
-    truth, donors = np.full(len(rows), -1), []
+    truth, donors = np.full(len(own), -1), []
     for value, kind in enumerate(seen[np.argsort(-counts, kind="stable")[:_MOST_VALUES]]):
         truth[alike := np.flatnonzero(kinds == kind)] = value
         donors.append(alike[np.argsort(own[alike])[len(alike) // 2]])
     return truth, np.array(donors)
+
+
+def _values(dataset: Dataset, name: str, rows: Indices) -> tuple[Indices, Indices]:
+    column = (
+        dataset.labels
+        if name == dataset.label_name and not dataset.targets
+        else dataset.counted(name)
+    )
+    if isinstance(column, Categories):
+        return values_among(column.codes[rows], is_number=False)
+    return values_among(column.values[rows], is_number=True)
+
+
+def with_label(known: Tensor, labels: Tensor, task: Task) -> Tensor:
+    is_class = isinstance(task, Classification)
+    told = torch.nn.functional.one_hot(labels) if is_class else labels[:, None]
+    return torch.cat((known, told * known.std()), dim=1)
+
+
+def attribute_finding(
+    name: str,
+    observer: Observer,
+    guesses: Indices,
+    truth: Indices,
+    is_member: Mask,
+    *,
+    values: int,
+    claimed_epsilon: float | None,
+    allowed: Callable[[float], Floats | float],
+) -> AttributeFinding:
+    """A guess of -1 is not judged. `allowed` gives the most success that the claim allows at a baseline."""
+    is_guessed = guesses >= 0
+    truth, is_member, guesses = truth[is_guessed], is_member[is_guessed], guesses[is_guessed]
+    right = (guesses == truth).astype(float)
+    found = gain(right[is_member], right[~is_member])
+    return AttributeFinding(
+        **found,
+        attack=AttributeInference.family,
+        observer=observer,
+        summary=(
+            f"It inferred {name} for {found['success']:.0%} of members and"
+            f" {found['baseline']:.0%} of others."
+        ),
+        trials=len(truth),
+        claimed_epsilon=claimed_epsilon,
+        allowed=float(allowed(found["baseline_limit"])),
+        column=name,
+        values=values,
+        commonest=float((truth == 0).mean()),
+    )
 
 
 class _Puzzle(NamedTuple):
@@ -91,12 +133,10 @@ def _puzzle(run: OwnedRun, name: str, candidates: Candidates) -> _Puzzle:
             e.inputs for e in Domain(run.encoding, features.cpu()).fields if e.code.name == name
         )
         variants[:, inputs], known[:, inputs] = features[donors, inputs].repeat(len(labels), 1), 0
-        is_class = isinstance(run.task, Classification)
-        told = torch.nn.functional.one_hot(labels) if is_class else labels[:, None]
-        known = torch.cat((known, told * known.std()), dim=1)
+        known = with_label(known, labels, run.task)
     mechanism, sites = run.plan.mechanism, candidates.clients.repeat(values)
     clip_norm = mechanism.clip_norm if mechanism.clips_each_record else None
-    no_shadows = Shadows(np.zeros((0, len(sites)), bool), run.final[None][:0], {})
+    no_shadows = Shadows.none(len(sites), run.final)
     return _Puzzle(
         truth,
         known,
@@ -148,24 +188,15 @@ class AttributeInference(RealRowGame):
             guesses = attributes.guesses(
                 prior[judged], seen.reshape(len(truth), values, -1)[judged], own, is_member
             )
-            is_guessed = guesses >= 0
-            own, is_member, guesses = own[is_guessed], is_member[is_guessed], guesses[is_guessed]
-            right = (guesses == own).astype(float)
-            found = gain(right[is_member], right[~is_member])
-            finding = AttributeFinding(
-                **found,
-                attack=self.family,
-                observer=observer,
-                summary=(
-                    f"It inferred {name} for {found['success']:.0%} of members and"
-                    f" {found['baseline']:.0%} of others."
-                ),
-                trials=len(own),
-                claimed_epsilon=run.ledger.worst_guarantee(observer).epsilon,
-                allowed=float(most_inferred(run.ledger, observer, found["baseline_limit"])),
-                column=name,
+            finding = attribute_finding(
+                name,
+                observer,
+                guesses,
+                own,
+                is_member,
                 values=values,
-                commonest=float((own == 0).mean()),
+                claimed_epsilon=run.ledger.worst_guarantee(observer).epsilon,
+                allowed=partial(most_inferred, run.ledger, observer),
             )
             result.findings.append(finding)
         return result

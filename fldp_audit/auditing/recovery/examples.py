@@ -24,7 +24,7 @@ class _Reader:
     """Turns inputs back into cells, by what the real rows' cells were turned into."""
 
     def __init__(self, marker: Marker, shown: list[int]) -> None:
-        self._domain, self._dataset = marker.domain, marker.run.holdings.dataset
+        self._domain, self._dataset = marker.domain, marker.rows.dataset
         spread = np.arange(0, len(self._dataset), len(self._dataset) // _MOST_LOOKED_UP + 1)
         self._rows = np.union1d(spread, shown) if self._domain.fields else spread[:100]
         self._plain = self._domain.unscaled(marker.records(self._rows)).numpy()

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +17,12 @@ from fldp_audit.auditing.games import Skipped
 from fldp_audit.auditing.owned_run import OwnedRun
 from fldp_audit.auditing.recovery.gain import Gain, gain
 from fldp_audit.common.arrays import Floats, Indices
+from fldp_audit.data.dataset import Dataset
+from fldp_audit.schema import Encoding
 
 TOLERANCE = 0.319  # in standard deviations, as in TabLeak
 DECIBELS = 30
-_FEWEST_OUTSIDERS = 15
+FEWEST_OUTSIDERS = 15
 _MOST_KNOWN, _MOST_MARKED = 2000, 256
 _MARGIN = 0.2  # of an interval, since several measures are tried
 _DRAWS = 4  # of each baseline
@@ -41,24 +44,38 @@ class Mark(NamedTuple):
         return float(self.right.all())
 
 
-class Marker:
-    """A third of the held-out units is the attacker's knowledge of the data, and the rest the baselines."""
+MEASURES: tuple[Callable[[Mark], float], ...] = (
+    Mark.share_right,
+    Mark.is_whole,
+    attrgetter("likeness"),
+)
 
-    def __init__(self, run: OwnedRun) -> None:
-        if len(run.outsiders) < _FEWEST_OUTSIDERS:
-            raise Skipped(
-                f"Reconstruction needs at least {_FEWEST_OUTSIDERS} units that were held out of"
-                " training at random."
-            )
-        self.run, self.random = run, np.random.default_rng(run.plan.seed)
-        units = self.random.permutation(run.outsiders)
-        known, others = (
-            run.records.rows_of(each)[0]
-            for each in np.split(units, [min(len(units) // 3, _MOST_KNOWN)])
-        )
-        self.domain = Domain(run.encoding, run.take(known[:_MOST_KNOWN])[0].cpu())
-        self._others, self._client_of = others, run.holdings.split.client_of
-        spread = self.records(np.arange(0, rows := len(run.records.labels), rows // 20_000 + 1))
+
+class RealRows(NamedTuple):
+    """All the rows that a marker may look at, members or not."""
+
+    dataset: Dataset  # their cells, for examples
+    encoding: Encoding
+    take: Callable[[Indices], tuple[Tensor, Tensor]]  # inputs and labels
+    client_of: Indices
+    unit_of: Indices
+
+
+def known_and_others(outsiders: Indices, random: np.random.Generator) -> list[Indices]:
+    """A third of the held-out units is the attacker's knowledge of the data, and the rest the baselines."""
+    return np.split(random.permutation(outsiders), [min(len(outsiders) // 3, _MOST_KNOWN)])
+
+
+class Marker:
+    """The attacker has the `known` rows, and the `others` give the baselines. Neither were trained on."""
+
+    def __init__(
+        self, rows: RealRows, known: Indices, others: Indices, random: np.random.Generator
+    ) -> None:
+        self.rows, self.random = rows, random
+        self.domain = Domain(rows.encoding, rows.take(known[:_MOST_KNOWN])[0].cpu())
+        self._others, self._client_of = others, rows.client_of
+        spread = self.records(np.arange(0, count := len(rows.client_of), count // 20_000 + 1))
         self._tolerances = TOLERANCE * spread.std(dim=0) + 1e-4 * self.domain.scale
         plain = self.domain.unscaled(spread)
         self._most_error = float((plain.max() - plain.min()) * self.domain.scale) * 10 ** (
@@ -66,7 +83,7 @@ class Marker:
         )
 
     def records(self, rows: Indices) -> Tensor:
-        return self.run.take(rows)[0].flatten(1).cpu()
+        return self.rows.take(rows)[0].flatten(1).cpu()
 
     def right(self, records: Tensor, guesses: Tensor) -> Tensor:
         """(records, guesses, columns). An image or an array counts as one column."""
@@ -93,7 +110,7 @@ class Marker:
 
     def marks(self, rows: Indices, guesses: Guesses) -> list[Mark]:
         """Under the pairing that gets the most right."""
-        records, labels = self.records(rows), self.run.take(rows)[1].cpu()
+        records, labels = self.records(rows), self.rows.take(rows)[1].cpu()
         right = self.right(records, guesses.records)
         distances = torch.cdist(records, guesses.records).nan_to_num(1e30, 1e30).double()
         # Distance only breaks ties.
@@ -126,6 +143,22 @@ class Marker:
         return self.random.permutation(rows)[: min(len(self.strangers_to(rows)), _MOST_MARKED)]
 
 
+class RunMarker(Marker):
+    """On the rows that a run held out."""
+
+    def __init__(self, run: OwnedRun) -> None:
+        if len(run.outsiders) < FEWEST_OUTSIDERS:
+            raise Skipped(
+                f"Reconstruction needs at least {FEWEST_OUTSIDERS} units that were held out of"
+                " training at random."
+            )
+        self.run, holdings, random = run, run.holdings, np.random.default_rng(run.plan.seed)
+        known, others = (run.records.rows_of(e)[0] for e in known_and_others(run.outsiders, random))
+        unit_of = holdings.place_of if run.records.people else np.arange(len(run.records.labels))
+        rows = RealRows(holdings.dataset, run.encoding, run.take, holdings.split.client_of, unit_of)
+        super().__init__(rows, known, others, random)
+
+
 @dataclass
 class Tally:
     """The marks of one attack on several updates."""
@@ -135,23 +168,26 @@ class Tally:
     strangers: list[Mark] = field(default_factory=list)  # against the same guesses
     by_luck: list[Mark] = field(default_factory=list)  # the members, against as many unrelated rows
 
-    def add(self, rows: Indices, guesses: Guesses, strangers: Indices) -> None:
+    def add(
+        self, rows: Indices, guesses: Guesses, strangers: Indices, *, is_pool: bool = False
+    ) -> None:
+        """Of a pool, only some rows were in the update, so only those that get a guess are marked."""
         marker, count = self.marker, len(guesses.records)
-        self.members += marker.marks(rows, guesses)
+
+        def marks(rows: Indices, guesses: Guesses) -> list[Mark]:
+            return [e for e in marker.marks(rows, guesses) if e.guess is not None or not is_pool]
+
+        self.members += marks(rows, guesses)
         for _ in range(_DRAWS):
-            self.strangers += marker.marks(
-                marker.random.permutation(strangers)[: len(rows)], guesses
-            )
+            self.strangers += marks(marker.random.permutation(strangers)[: len(rows)], guesses)
             unrelated = marker.records(np.resize(marker.random.permutation(strangers), count))
-            self.by_luck += marker.marks(rows, guesses._replace(records=unrelated))
+            self.by_luck += marks(rows, guesses._replace(records=unrelated))
 
     def _by_unit(self, marks: list[Mark], measure: Callable[[Mark], float]) -> Floats:
         """A unit that was marked several times counts once."""
-        run, scores = self.marker.run, defaultdict(list)
+        scores = defaultdict(list)
         for mark in marks:
-            scores[run.holdings.place_of[mark.row] if run.records.people else mark.row].append(
-                measure(mark)
-            )
+            scores[self.marker.rows.unit_of[mark.row]].append(measure(mark))
         return np.array([np.mean(each) for each in scores.values()])
 
     def gain(self, measure: Callable[[Mark], float]) -> Gain:
@@ -160,8 +196,10 @@ class Tally:
         )
         return gain(members, strangers, float(by_luck.mean()))
 
+    def gain_over_strangers(self, measure: Callable[[Mark], float]) -> Gain:
+        return gain(self._by_unit(self.members, measure), self._by_unit(self.strangers, measure))
+
     def favours_members(self, measure: Callable[[Mark], float]) -> bool:
         """Whether the guesses fit their own rows better than others, even if they are poor guesses."""
-        found = gain(self._by_unit(self.members, measure), self._by_unit(self.strangers, measure))
-        low, high = found["gain_interval"]
+        low, high = self.gain_over_strangers(measure)["gain_interval"]
         return low > _MARGIN * (high - low)

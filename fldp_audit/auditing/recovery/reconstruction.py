@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from operator import attrgetter
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from fldp_audit.attacks.reconstruction import Guesses, Problem, reconstruct
 from fldp_audit.auditing.games import Allowance, Result, Skipped
 from fldp_audit.auditing.owned_run import OwnedRun, RealRowGame
 from fldp_audit.auditing.recovery.examples import examples
-from fldp_audit.auditing.recovery.marking import Mark, Marker, Tally
+from fldp_audit.auditing.recovery.marking import MEASURES, Mark, RunMarker, Tally
 from fldp_audit.auditing.recovery.targets import Target, replayed, targets, without_privacy
 from fldp_audit.common.arrays import Indices
 from fldp_audit.common.errors import Refusal
@@ -20,7 +20,7 @@ from fldp_audit.engine.threads import on_one_core, torch_seeded
 from fldp_audit.findings import ReconstructionFinding
 from fldp_audit.presentation.plain_text import counted
 from fldp_audit.privacy.risks import most_recovered_if_drawn
-from fldp_audit.schema import Classification
+from fldp_audit.schema import Classification, Task
 from fldp_audit.study import Observer
 
 _MOST_ROWS, _MOST_ROWS_UNASKED = 4096, 512  # in one update
@@ -38,8 +38,45 @@ class Attempt(NamedTuple):
     plain_guesses: Guesses | None
 
 
+def reconstruction_finding(
+    tally: Tally,
+    plain: list[Mark],
+    attack: str,
+    observer: Observer,
+    *,
+    task: Task,
+    source: str,
+    claimed_epsilon: float | None,
+    allowed: Callable[[float], float],
+) -> ReconstructionFinding:
+    """`plain` has the same rows' marks without privacy, or none. `allowed` takes a baseline."""
+    found, whole, marks = tally.gain(Mark.share_right), tally.gain(Mark.is_whole), tally.members
+    return ReconstructionFinding(
+        **found,
+        attack=attack,
+        observer=observer,
+        summary=f"It got {found['success']:.0%} right, where unrelated rows get {found['baseline']:.0%}.",
+        trials=len(marks),
+        claimed_epsilon=claimed_epsilon,
+        allowed=allowed(found["baseline_limit"]),
+        is_active=attack != Reconstruction.family,
+        source=source,
+        whole=whole["success"],
+        whole_baseline=whole["baseline"],
+        favours_members=any(map(tally.favours_members, MEASURES)),
+        labels_right=(
+            float(np.mean([each.label_is_right for each in marks]))
+            if isinstance(task, Classification)
+            else None
+        ),
+        without_privacy=float(np.mean([each.right.mean() for each in plain])) if plain else None,
+        columns=[each.code.name for each in tally.marker.domain.fields],
+        examples=examples(tally.marker, marks, plain or None),
+    )
+
+
 def judged(
-    marker: Marker,
+    marker: RunMarker,
     attempts: Iterable[Attempt],
     attack: str,
     observer: Observer,
@@ -56,37 +93,19 @@ def judged(
         raise Skipped(
             f"The {observer} had no update whose site also held rows out, so nothing was reconstructed."
         )
-    found, whole, marks = tally.gain(Mark.share_right), tally.gain(Mark.is_whole), tally.members
-    measures: tuple[Callable[[Mark], float], ...] = (
-        Mark.share_right,
-        Mark.is_whole,
-        attrgetter("likeness"),
-    )
-    return ReconstructionFinding(
-        **found,
-        attack=attack,
-        observer=observer,
-        summary=f"It got {found['success']:.0%} right, where unrelated rows get {found['baseline']:.0%}.",
-        trials=len(marks),
-        claimed_epsilon=run.ledger.worst_guarantee(observer).epsilon,
-        allowed=most_recovered_if_drawn(run.ledger, observer, found["baseline_limit"]),
-        is_active=attack != Reconstruction.family,
+    return reconstruction_finding(
+        tally,
+        plain,
+        attack,
+        observer,
+        task=run.task,
         source=source(updates),
-        whole=whole["success"],
-        whole_baseline=whole["baseline"],
-        favours_members=any(map(tally.favours_members, measures)),
-        labels_right=(
-            float(np.mean([each.label_is_right for each in marks]))
-            if isinstance(run.task, Classification)
-            else None
-        ),
-        without_privacy=float(np.mean([each.right.mean() for each in plain])) if plain else None,
-        columns=[each.code.name for each in marker.domain.fields],
-        examples=examples(marker, marks, plain or None),
+        claimed_epsilon=run.ledger.worst_guarantee(observer).epsilon,
+        allowed=partial(most_recovered_if_drawn, run.ledger, observer),
     )
 
 
-def problem_of(marker: Marker, target: Target) -> Problem:
+def problem_of(marker: RunMarker, target: Target) -> Problem:
     run = marker.run
     return Problem(run.trainer.model, run.task, marker.domain, *target[:4])
 
@@ -120,7 +139,7 @@ class Reconstruction(RealRowGame):
 
     def _observed(
         self,
-        marker: Marker,
+        marker: RunMarker,
         observer: Observer,
         found: list[Target],
         allowance: Allowance,
@@ -180,7 +199,7 @@ class Reconstruction(RealRowGame):
                 "The audit's work did not cover reconstruction by a curious observer. Use"
                 " --attack reconstruction."
             )
-        result, marker, exhibits = Result(), Marker(run), run.exhibits or [replayed(run)]
+        result, marker, exhibits = Result(), RunMarker(run), run.exhibits or [replayed(run)]
         if run.plan.mechanism.optimizer == "adam":
             result.skipped.append(
                 "Adam rescales each update, and the curious reconstruction does not undo that."
