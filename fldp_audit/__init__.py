@@ -9,6 +9,9 @@ if TYPE_CHECKING:
     from fldp_audit.api import Run, audit, check, load_estimator, load_model, predict, run, train
     from fldp_audit.api.sweeping import sweep
     from fldp_audit.api.upgrading import upgrade
+    from fldp_audit.api.verifying import assert_private, verify
+    from fldp_audit.external import Exposure, attack
+    from fldp_audit.flower.recorder import UpdateRecorder
     from fldp_audit.operating.joining import init_coordinator, init_site, pin_cards
     from fldp_audit.operating.serving import serve_site, serve_superlink
     from fldp_audit.operating.studies import approve_study, refuse_study, show_site
@@ -16,7 +19,6 @@ if TYPE_CHECKING:
     from fldp_audit.store.balances import init_cohort, show_cohort
     from fldp_audit.study import Study
     from fldp_audit.surveys import survey
-    from fldp_audit.verification import assert_private, verify
 
 # Loaded on first use, so that the accountants and `--help` never wait for torch.
 _HOMES = {
@@ -28,8 +30,11 @@ _HOMES = {
     "predict": "api",
     "run": "api",
     "train": "api",
-    "assert_private": "verification",
-    "verify": "verification",
+    "assert_private": "api.verifying",
+    "verify": "api.verifying",
+    "Exposure": "external",
+    "attack": "external",
+    "UpdateRecorder": "flower.recorder",
     "recheck": "reporting",
     "write_report": "reporting",
     "Study": "study",
@@ -49,12 +54,15 @@ _HOMES = {
 }
 
 __all__ = [
+    "Exposure",
     "Failure",
     "Refusal",
     "Run",
     "Study",
+    "UpdateRecorder",
     "approve_study",
     "assert_private",
+    "attack",
     "audit",
     "check",
     "init_cohort",

@@ -4,6 +4,7 @@ import os
 
 from fldp_audit.cli import (
     accounting,
+    attacking,
     auditing,
     cohorts,
     experiments,
@@ -11,6 +12,7 @@ from fldp_audit.cli import (
     predicting,
     reporting,
     training,
+    verifying,
 )
 from fldp_audit.cli.frame import Program
 
@@ -34,7 +36,8 @@ main = Program(
         federation.site,
         federation.coordinator,
         auditing.audit,
-        auditing.verify,
+        verifying.verify,
+        attacking.attack,
         reporting.report,
         reporting.recheck,
         reporting.upgrade,

@@ -69,7 +69,7 @@ def role_of(name: str) -> str | None:
     )
 
 
-def _canonical(arrays: Mapping[str, Any]) -> Arrays:
+def canonical(arrays: Mapping[str, Any]) -> Arrays:
     found = {role: np.asarray(arrays[key]) for key in arrays if (role := role_of(key))}
     if not {"x", "y"} <= found.keys() or ("x_test" in found) != ("y_test" in found):
         raise Refusal(
@@ -115,7 +115,7 @@ def dataset_of_arrays(
     as_is: bool = False,
 ) -> Dataset:
     """A narrow matrix for a built-in model is a table. Anything else reaches the model unscaled."""
-    found = _canonical(arrays)
+    found = canonical(arrays)
     x, y, is_test = found["x"], found["y"], None
     x = x[:, None] if x.ndim == 1 else x
     if "x_test" in found:
