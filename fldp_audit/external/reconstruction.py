@@ -104,6 +104,8 @@ class _Game:
         records, reach = self.marker.records(nearest), self.marker.domain.sample.std(dim=0).norm()
         is_copy = self.marker.right(records, exact).all(dim=2).diagonal()
         is_copy = is_copy & ((records - exact).norm(dim=1) <= _EQUAL * reach)
+        if 2 * is_copy.sum() < len(exact):  # the rows are other people's, and a few have a double
+            return {}
         return {int(nearest[at]): at for at in np.flatnonzero(is_copy).tolist()}
 
     def attack(self, update: Update) -> bool:

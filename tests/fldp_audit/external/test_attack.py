@@ -196,6 +196,12 @@ def test_saved_gradients_give_back_their_rows_unless_they_are_noisy(model, tmp_p
     assert any("--sent gradient" in each for each in doubts)
 
 
+def test_an_update_of_other_people_is_no_leak_although_one_has_a_double(model, tmp_path):
+    save_update(tmp_path / "1", pd.concat([patients(4, 3), MEMBERS[:1]]))
+    (found,) = attacked(model, updates=tmp_path).of_family(ReconstructionFinding)
+    assert (found.is_chance, "algebra" in found.source) == (True, False)
+
+
 def test_the_server_finds_the_members_in_updates_that_the_model_does_not_show(
     tmp_path, monkeypatch
 ):
