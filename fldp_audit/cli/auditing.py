@@ -1,4 +1,4 @@
-"""The commands that audit a run folder, or somebody's training code."""
+"""The command that audits a run folder."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -40,29 +40,3 @@ def audit(folder: Path, **options: Any) -> Answer:
     with terminal.progress_bars() as progress:
         found = api.audit(folder, progress=progress, **given(options))
     return _answer(found, folder)
-
-
-@command
-@click.argument("function", metavar="FILE.py:FUNCTION")
-@click.option(
-    "--records", type=int, required=True, help="The size of the data set that it is given."
-)
-@click.option("--rounds", type=int, required=True, help="The rounds that the claim covers.")
-@click.option("--epsilon", type=float, required=True, help="The claim.")
-@click.option("--delta", type=float, required=True, help="The claim's delta.")
-@click.option("--sample-rate", type=float, help="With the next two: test this mechanism too.")
-@click.option("--noise-multiplier", type=float, help="The noise, in clip norms.")
-@click.option("--steps-per-round", type=int, help="The steps in one call.")
-@click.option("--seconds", type=float, help="About how long it may take.  [default: 40]")
-@click.option(
-    "--false-alarm-rate", type=float, help="The most that honest code is accused.  [default: 0.001]"
-)
-def verify(function: str, **options: Any) -> Answer:
-    """Audit your own client update, FUNCTION(model, dataset, loss_fn)."""
-    from fldp_audit import verification
-    from fldp_audit.cli import terminal
-    from fldp_audit.common.user_code import load_function
-
-    update = load_function(function)
-    with terminal.progress_bars() as progress:
-        return _answer(verification.verify(update, progress=progress, **given(options)))

@@ -15,7 +15,7 @@ _EXPERIMENTS = {
     "trust": "trust_models",
     "attacks": "attack_table",
     "reconstruction": "reconstruction_table",
-    "faults": "fault_table",
+    "faults": "verifying.table",
     "mutations": "mutations",
     "validity": "validity",
     "accounting-speed": "benchmarks.accounting",

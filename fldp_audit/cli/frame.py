@@ -15,7 +15,7 @@ from fldp_audit.common import serial
 from fldp_audit.common.errors import Failure, Refusal
 from fldp_audit.presentation.plain_text import visible
 
-DONE, FAILED, REFUSED, VIOLATION = range(4)
+DONE, FAILED, REFUSED, VIOLATION, INCONCLUSIVE = range(5)
 _INTERRUPTED = 130
 
 

@@ -2,7 +2,8 @@
 
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -40,3 +41,35 @@ def load_function(reference: str) -> Callable[..., Any]:
     if not callable(function):
         raise Refusal(f"{path.name} has no function {name!r}.")
     return function
+
+
+class Reloader:
+    """Loads a function again and again as a new process would, with the modules beside its file."""
+
+    def __init__(self, reference: str) -> None:
+        self._reference, self._folder = reference, locate(reference)[0].parent
+        self._beside: list[str] | None = None
+
+    def _is_beside(self, name: str) -> bool:
+        file = Path(vars(sys.modules[name]).get("__file__") or "")
+        is_installed = "site-packages" in file.parts or name.split(".")[0] == "fldp_audit"
+        return file.is_relative_to(self._folder) and not is_installed
+
+    def __call__(self) -> Callable[..., Any]:
+        if self._beside is None:
+            before = set(sys.modules)
+            function = load_function(self._reference)
+            self._beside = [name for name in set(sys.modules) - before if self._is_beside(name)]
+            return function
+        for name in self._beside:
+            sys.modules.pop(name, None)
+        return load_function(self._reference)
+
+    @contextmanager
+    def afresh(self) -> Iterator[Callable[..., Any]]:
+        """Another copy of the function. Afterwards the first has its own modules again."""
+        first = {name: sys.modules[name] for name in self._beside or () if name in sys.modules}
+        try:
+            yield self()
+        finally:
+            sys.modules.update(first)

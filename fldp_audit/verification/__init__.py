@@ -1,5 +1,1 @@
-"""Auditing somebody else's client update, given as a function."""
-
-from fldp_audit.verification.referee import assert_private, verify
-
-__all__ = ["assert_private", "verify"]
+"""Auditing somebody else's client update or aggregation, given as a function."""

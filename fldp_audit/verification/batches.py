@@ -1,24 +1,33 @@
-"""Tests on the batches that the function passed through the model.
+"""The batches that the function passed through the model.
 
 A batch may hold records whose gradients are then masked, and a lower rate than stated is harmless.
-So a test fails only if the batches can neither contain Poisson draws at the stated rate, nor be
-Poisson draws at any rate.
+So the kind of sampling is doubted only if the batches can neither contain Poisson draws at the
+stated rate, nor be Poisson draws at any rate.
 """
 
 import math
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import replace
+from itertools import pairwise
+from statistics import median_low
+from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
 
-from fldp_audit.accountants import SampledGaussian
-from fldp_audit.common.arrays import Floats, Indices
-from fldp_audit.findings import Check
+from fldp_audit.accountants import Scheme, limits
+from fldp_audit.accountants.scheme import Sampling
+from fldp_audit.accountants.shuffling import epochs_begun, steps_per_epoch
+from fldp_audit.common.arrays import Indices
+from fldp_audit.verification.mechanism import Mechanism
+from fldp_audit.verification.subject import Call
 
-_WHY = (
-    "The accounting assumes Poisson sampling, in which each record joins each batch by a coin of"
-    " its own."
-)
+_TILTS = np.geomspace(1e-3, 30, 24)
+_LOOKS = 64  # the referee looks at the kind of sampling no more often
+_SURELY = 5.0  # standard deviations
+_MOST_EXPOSED = 0.05
+_RARELY_EMPTY = 7  # records in the usual batch
+_CLOSE = 0.97
 
 
 def _too_few(found: float, expected: float) -> float:
@@ -26,85 +35,163 @@ def _too_few(found: float, expected: float) -> float:
     return math.exp(-((expected - found) ** 2) / (2 * expected)) if found < expected else 1.0
 
 
-@dataclass
+def _least_rate(draws: float, chances: float, alpha: float) -> float:
+    """Guarantee: for independent or negatively associated draws, it is ever too high with chance α."""
+    log_moments = (_TILTS * draws - math.log(len(_TILTS) / alpha)) / max(chances, 1)
+    return float(np.clip(np.expm1(np.minimum(log_moments, _TILTS)) / np.expm1(_TILTS), 0, 1).max())
+
+
+class Observed(NamedTuple):
+    """A mechanism with the batches that were seen, rounded in the function's favour, and the stated noise."""
+
+    mechanism: Mechanism
+    differences: list[str]
+    higher_rate: str | None  # a difference only if the records that were passed in also count
+
+
 class BatchLog:
-    records: int
-    stated: SampledGaussian
-    calls: int = 0
-    most_steps: int = 0
-    sizes: list[int] = field(default_factory=list)
-    pairs: int = 0
-    shared: int = 0  # records in two batches in a row
-    shared_by_chance: float = 0.0  # given the sizes
+    def __init__(self, labels: Indices) -> None:
+        self._labels, self.records = labels, len(labels)
+        self.steps: list[int] = []
+        self._sizes: Counter[int] = Counter()
+        self._draws = np.zeros(self.records)
+        self._most_draws = 0  # of one record in one call
+        self._pairs, self._shared, self._shared_by_chance = 0, 0, 0.0  # of two batches in a row
+        self._exposed: tuple[Indices, float, int] | None = (
+            None  # with the draws and calls until then
+        )
 
-    def __post_init__(self) -> None:
-        self.draws = np.zeros(self.records)
-
-    def add(self, steps: int, batches: list[Indices] | None) -> None:
-        self.most_steps = max(self.most_steps, steps)
-        if batches is None:
+    def add(self, call: Call) -> None:
+        if not (batches := call.batches):
             return
-        self.calls += 1
-        for index, batch in enumerate(batches):
-            self.sizes.append(len(batch))
-            self.draws[batch] += 1
-            if index:
-                self.pairs += 1
-                self.shared += len(np.intersect1d(batch, batches[index - 1], assume_unique=True))
-                self.shared_by_chance += len(batch) * len(batches[index - 1]) / self.records
+        self.steps.append(len(batches))
+        self._sizes.update(map(len, batches))
+        draws = np.bincount(np.concatenate(batches), minlength=self.records)
+        self._draws += draws
+        self._most_draws = max(self._most_draws, int(draws.max()))
+        for earlier, batch in pairwise(batches):
+            self._pairs += 1
+            self._shared += len(np.intersect1d(batch, earlier, assume_unique=True))
+            self._shared_by_chance += len(batch) * len(earlier) / self.records
 
     @property
-    def rate(self) -> float | None:
+    def rate(self) -> float:
+        return float(self._draws.mean()) / sum(self.steps)
+
+    @property
+    def all_steps_show(self) -> bool:
+        """A step on an empty batch may pass nothing through the model."""
+        return self.rate == 1 or self.rate * self.records >= _RARELY_EMPTY
+
+    def _single_out(self) -> None:
+        """Once, the records that stand out. Only their later draws count, so the choice is free."""
+        spread = math.sqrt(self._draws.mean() * (1 - self.rate) + 1)
+        excess = (self._draws - self._draws.mean()) / spread
+        if excess.max() > _SURELY or excess.var() > 1 + _SURELY * math.sqrt(2 / self.records):
+            chosen = np.flatnonzero(
+                excess >= max(np.quantile(excess, 1 - _MOST_EXPOSED), excess.max() / 2)
+            )
+            self._exposed = chosen, self._draws[chosen].sum(), len(self.steps)
+
+    def _exposed_rate(self, steps: int, alpha: float) -> tuple[float, str]:
+        if not self._exposed:
+            self._single_out()
+            return 0.0, ""
+        chosen, draws, calls = self._exposed
+        chances = len(chosen) * sum(max(each, steps) for each in self.steps[calls:])
+        rate = _least_rate(self._draws[chosen].sum() - draws, chances, alpha)
+        is_rare = np.bincount(self._labels)[self._labels] < self.records / 10
+        who = (
+            "Records of a rare class"
+            if is_rare[chosen].mean() > 0.9 > is_rare.mean()
+            else "Some records"
+        )
+        return rate, f"Sampling is not uniform. {who} are drawn at a rate of at least {rate:.3g}"
+
+    def _has_fixed_size(self, rate: float, alpha: float) -> bool:
+        cut = stats.binom.ppf(0.75, self.records, rate)
+        large = sum(count for size, count in self._sizes.items() if size > cut)
+        too_few_large = stats.binom.cdf(
+            large, self._sizes.total(), stats.binom.sf(cut, self.records, rate)
+        )
+        usual, count = self._sizes.most_common(1)[0]
+        likeliest = stats.binom.pmf(usual, self.records, usual / self.records)
+        too_alike = (self.records + 1) * stats.binom.sf(count - 1, self._sizes.total(), likeliest)
+        return bool(max(too_few_large, too_alike) <= alpha) and self.all_steps_show
+
+    def _never_repeats(self, rate: float, alpha: float) -> bool:
+        at_that_rate = self._pairs * self.records * rate**2
         return (
-            sum(self.sizes) / (max(self.calls * self.stated.steps, len(self.sizes)) * self.records)
-            if self.sizes
+            max(
+                _too_few(self._shared, at_that_rate), _too_few(self._shared, self._shared_by_chance)
+            )
+            <= alpha
+        )
+
+    def sampling(self, stated: Mechanism, alpha: float) -> tuple[Sampling, str | None]:
+        kind, rate, each = stated.scheme.sampling, stated.sample_rate, alpha / (2 * _LOOKS)
+        if kind == "shuffle":
+            straddles = stated.steps % steps_per_epoch(rate) > 0
+            if self._most_draws <= epochs_begun(rate, max(*self.steps, stated.steps)) + straddles:
+                return kind, None
+            problem = (
+                f"A record was in {self._most_draws} batches of a round, which the stated epochs"
+                " do not allow."
+            )
+            return "shuffle" if self._never_repeats(self.rate, each) else "poisson", problem
+        if self._never_repeats(rate, each):
+            return "shuffle", (
+                "Batches are cut from a shuffle: a record is hardly ever in two in a row. That is"
+                " stated with --sampling shuffle."
+            )
+        if stated.scheme.assumes_poisson and self._has_fixed_size(rate, each):
+            return (
+                "fixed",
+                "Batches have a fixed size. That is stated with --sampling fixed or shuffle.",
+            )
+        return kind, None
+
+    def observed(self, stated: Mechanism, alpha: float) -> Observed:
+        """Guarantee: its rate is too high, or its kind of sampling wrong, with chance at most α."""
+        kind, problem = self.sampling(stated, alpha / 3)
+        differences = [problem] if problem else []
+        if (most := max(self.steps)) > stated.steps:
+            differences.append(
+                f"The function takes up to {most:,} steps in a round, and {stated.steps:,} were stated."
+            )
+        steps = (
+            median_low(self.steps)
+            if self.all_steps_show
+            else max(median_low(self.steps), stated.steps)
+        )
+        chances = self.records * sum(max(each, steps) for each in self.steps)
+        rate = _least_rate(self._draws.sum(), chances, alpha / 3)
+        words = (
+            "Every record is in every batch"
+            if self.rate == 1
+            else f"Records are drawn at a rate of about {self.rate:.3g}"
+        )
+        if (exposed := self._exposed_rate(steps, alpha / 3))[0] > max(rate, self.rate):
+            rate, words = exposed
+        higher = (
+            f"{words}, and the stated rate is {stated.sample_rate:.3g}."
+            if rate > stated.sample_rate
             else None
         )
-
-    def excess_draws(self) -> Floats:
-        """How much more often than the others each record was drawn, in standard deviations."""
-        mean = self.draws.mean()
-        return np.asarray(
-            (self.draws - mean) / math.sqrt(mean * (1 - mean / max(len(self.sizes), 1)) + 1)
+        if (
+            not higher
+            and self._draws.sum() / chances > _CLOSE * stated.sample_rate
+            and kind == "shuffle"
+        ):
+            rate = min(stated.sample_rate, self._draws.sum() / chances * (1 + 1e-9))
+        noise = stated.noise_multipliers
+        if steps != stated.steps or kind == "shuffle":
+            noise = (max(noise),)
+        is_as_stated = kind == stated.scheme.sampling
+        scheme = stated.scheme if is_as_stated else Scheme(sampling=kind)
+        rate = max(rate, limits.MIN_SAMPLE_RATE)
+        return Observed(
+            replace(stated, scheme=scheme, sample_rate=rate, steps=steps, noise_multipliers=noise),
+            differences,
+            higher,
         )
-
-    def _fixed_size(self, error: float) -> bool:
-        sizes = np.array(self.sizes)
-        cut = stats.binom.ppf(0.75, self.records, self.stated.sample_rate)
-        large = stats.binom.sf(cut, self.records, self.stated.sample_rate)
-        too_few_large = stats.binom.cdf((sizes > cut).sum(), len(sizes), large)
-        usual = int(np.bincount(sizes).argmax())
-        likeliest = stats.binom.pmf(usual, self.records, usual / self.records)
-        steps = max(self.calls * self.stated.steps, len(sizes))  # empty batches may go unseen
-        too_alike = (self.records + 1) * stats.binom.sf(
-            (sizes == usual).sum() - 1, steps, likeliest
-        )
-        return bool(max(too_few_large, too_alike) <= error)
-
-    def _never_repeats(self, error: float) -> bool:
-        at_stated_rate = self.pairs * self.records * self.stated.sample_rate**2
-        return (
-            max(_too_few(self.shared, at_stated_rate), _too_few(self.shared, self.shared_by_chance))
-            <= error
-        )
-
-    def checks(self, error: float) -> list[Check]:
-        steps_kept = self.most_steps <= self.stated.steps
-        steps = (
-            f"The function takes up to {self.most_steps} steps in a round, and {self.stated.steps}"
-            " were stated."
-        )
-        if not self.sizes:
-            return [Check("steps", steps_kept, steps)] if self.most_steps else []
-        if self._never_repeats(error / 2):
-            problem = (
-                f"Batches are cut from a shuffle: a record is hardly ever in two in a row. {_WHY}"
-            )
-        elif self._fixed_size(error / 2):
-            problem = f"Batches have a fixed size, as shuffled ones do. {_WHY}"
-        else:
-            problem = None
-        return [
-            Check("steps", steps_kept, steps),
-            Check("sampling", problem is None, problem or "The batches look like Poisson draws."),
-        ]

@@ -1,85 +1,102 @@
 """What the function is said to do."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
 
-from fldp_audit.accountants import PrvAccountant, SampledGaussian, limits
-from fldp_audit.common.errors import Refusal
+from fldp_audit.accountants import Bound, Gaussian, Neighbours, PrvAccountant, limits
+from fldp_audit.accountants.search import smallest_passing
 from fldp_audit.findings import Check
-from fldp_audit.presentation.rounding import rounded_down
+from fldp_audit.presentation.rounding import rounded_down, rounded_up
+from fldp_audit.verification.mechanism import Mechanism
 
-MAX_RECORDS = 1_000_000
-MAX_STEPS_A_ROUND = 5000
-_RARELY_EMPTY = 1e-3
+Unit = Literal["record", "client"]
+
+_ROUNDED = 1.01  # a claim that is a little below the accountant's bound was rounded
+_LARGEST_SHIFT = 100.0
 
 
 @dataclass(frozen=True)
 class Claim:
-    """All `rounds` are (ε, δ)-DP for each record; and each is `mechanism`, if that is stated."""
+    """All `rounds` are (ε, δ)-DP for each unit, and follow `mechanism` if that is stated."""
 
-    records: int
+    unit: Unit
     rounds: int
     epsilon: float
     delta: float
-    mechanism: SampledGaussian | None
+    neighbours: Neighbours
+    mechanism: Mechanism | None
 
-    @classmethod
-    def of(
-        cls,
-        records: int,
-        rounds: int,
-        epsilon: float,
-        delta: float,
-        sample_rate: float | None,
-        noise_multiplier: float | None,
-        steps: int | None,
-    ) -> "Claim":
-        limits.check_count("number of records", records, 2, MAX_RECORDS)
-        limits.check_count("number of rounds", rounds, 1, limits.MAX_STEPS)
-        limits.check_epsilon(epsilon)
-        limits.check_delta(delta)
-        if sample_rate is None and noise_multiplier is None and steps is None:
-            return cls(int(records), int(rounds), epsilon, delta, None)
-        if sample_rate is None or noise_multiplier is None or steps is None:
-            raise Refusal(
-                "Give the sample rate, the noise multiplier and the steps a round together, or none"
-                " of them."
-            )
-        limits.check_range("sample rate", sample_rate, limits.MIN_SAMPLE_RATE, 1)
-        limits.check_range("noise multiplier", noise_multiplier, 0.05, 1e4)
-        limits.check_count("number of steps a round", steps, 1, MAX_STEPS_A_ROUND)
-        return cls(
-            int(records),
-            int(rounds),
-            epsilon,
-            delta,
-            SampledGaussian(sample_rate, noise_multiplier, int(steps)),
+    def __post_init__(self) -> None:
+        limits.check_count("number of rounds", self.rounds, 1, limits.MAX_STEPS)
+        limits.check_epsilon(self.epsilon)
+        limits.check_delta(self.delta, or_zero=True)
+
+    def describe(self) -> str:
+        rounds = "one round" if self.rounds == 1 else f"{self.rounds:,} rounds"
+        how = f" The stated mechanism is {self.mechanism.describe()}." if self.mechanism else ""
+        return (
+            f"ε = {self.epsilon:g} at δ = {self.delta:g} over {rounds}, for {self.neighbours}."
+            f" The unit is the {self.unit}.{how}"
         )
 
-    @property
-    def steps_may_be_watched(self) -> bool:
-        """Seeing which batches were empty would reveal more than the stated mechanism does."""
-        return bool(
-            self.mechanism and (1 - self.mechanism.sample_rate) ** self.records < _RARELY_EMPTY
+    def gaussian_epsilon(self, shift: float) -> float:
+        """A lower bound on ε where zeroing out the units moves Gaussian noise by `shift` deviations."""
+        if shift < 1 / limits.MAX_NOISE:
+            return 0.0
+        if self.delta == 0:
+            return math.inf
+        swaps = 2 if self.neighbours.adjacency == "replace" else 1
+        event = Gaussian(1 / (swaps * min(shift, _LARGEST_SHIFT)))
+        return PrvAccountant().epsilon([event], self.delta).at_least
+
+    @cached_property
+    def allowed_shift(self) -> float:
+        """A shift of Gaussian noise that is just too large for the claim."""
+        if self.delta == 0:
+            return 1 / limits.MAX_NOISE
+        # ε must pass the claim, and the search ends on a value that does.
+        found = smallest_passing(
+            lambda shift: 1 / max(self.gaussian_epsilon(shift), 1e-12),
+            1 / (self.epsilon * 1.001 + 1e-6),
+            guess=1.0,
+            low=1e-5,
+            high=_LARGEST_SHIFT,
+            tolerance=2e-3,
         )
+        return found or math.inf
 
-    def whole_run(self, mechanism: SampledGaussian) -> SampledGaussian:
-        return replace(mechanism, steps=mechanism.steps * self.rounds)
+    def epsilon_of(self, mechanism: Mechanism, rounds: int | None = None) -> Bound:
+        if self.delta == 0 and mechanism.scheme.noise != "laplace":
+            return Bound(math.inf, 0.0, "none", math.inf)
+        return mechanism.epsilon(rounds or self.rounds, self.delta, self.neighbours)
+
+    def least_epsilon_of(self, mechanism: Mechanism, rounds: int | None = None) -> float:
+        bound = self.epsilon_of(mechanism, rounds)
+        # Laplace steps reach their pure ε, up to the accountant's margin for round-off.
+        return bound.at_least if self.delta else bound.epsilon * (1 - 1e-6)
 
 
-def check_accounting(claim: Claim, mechanism: SampledGaussian) -> Check:
-    """Fails only if the claim is below a proven lower bound on the stated mechanism's ε."""
-    whole, one = (
-        PrvAccountant(1e-4).epsilon([event], claim.delta)
-        for event in (claim.whole_run(mechanism), mechanism)
-    )
-    if whole.at_least <= claim.epsilon:
-        return Check(
-            "accounting", True, "The claim follows from the stated mechanism over all rounds."
+def check_accounting(claim: Claim, mechanism: Mechanism) -> tuple[Check, str | None]:
+    """Fails only below a proven lower bound. The text says if the claim is neither proven nor refuted."""
+    least, most = claim.least_epsilon_of(mechanism), claim.epsilon_of(mechanism).epsilon
+    if least > claim.epsilon * (1 + 1e-4):
+        rounds = "one round of it has" if claim.rounds == 1 else f"{claim.rounds} rounds of it have"
+        summary = (
+            f"The claim does not follow from the stated mechanism: {rounds} an epsilon of"
+            f" {rounded_down(least, 4)}, not {claim.epsilon:g}."
         )
-    summary = (
-        f"The claim does not follow from the stated mechanism: {claim.rounds} rounds of it have an"
-        f" epsilon of {rounded_down(whole.at_least, 4)}, not {claim.epsilon:g}."
-    )
-    if claim.rounds > 1 and one.at_least <= claim.epsilon <= 1.5 * one.epsilon:
-        summary += " The claim fits one round. Is a new accountant made in each?"
-    return Check("accounting", False, summary)
+        one = claim.epsilon_of(mechanism, 1)
+        if claim.rounds > 1 and one.at_least <= claim.epsilon <= 1.5 * one.epsilon:
+            summary += " The claim fits one round. Is a new accountant made in each?"
+        return Check("accounting", False, summary), None
+    if most > claim.epsilon * _ROUNDED:
+        gap = (
+            f"The stated mechanism has an epsilon between {rounded_down(least)} and"
+            f" {rounded_up(most)}, and the true value is not known."
+        )
+        advice = f"Claim an epsilon of {rounded_up(most)}, which is proven, or use Poisson batches."
+        return Check("accounting", True, gap), advice
+    summary = "The claim follows from the stated mechanism over all rounds."
+    return Check("accounting", True, summary), None

@@ -1,163 +1,267 @@
-"""From a played game to a finding."""
+"""From a game as played so far to what it shows."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, field
 
 import numpy as np
-from scipy import special
 
-from fldp_audit.accountants import SampledGaussian, TradeOff
-from fldp_audit.attacks.canary import Signal
-from fldp_audit.auditing.estimators.betting import Bets
-from fldp_audit.auditing.estimators.mechanism import epsilon_at_noise, least_refuted_noise
-from fldp_audit.auditing.estimators.one_run import (
-    Guesses,
-    guess_counts,
-    guesses_of,
-    steinke_epsilon,
-)
-from fldp_audit.auditing.estimators.scores import Scores
-from fldp_audit.auditing.power import detectable_shortfall, roc_of
+from fldp_audit.accountants.search import smallest_passing
 from fldp_audit.findings import CanaryFinding
 from fldp_audit.presentation.rounding import rounded_down
+from fldp_audit.verification.batches import Observed
 from fldp_audit.verification.claim import Claim
-from fldp_audit.verification.diagnosis import strength
-from fldp_audit.verification.games import Played
+from fldp_audit.verification.mechanism import Mechanism
+from fldp_audit.verification.secrets_game import Leans, SecretsGame
+from fldp_audit.verification.signs import SignGame, Tally
 
 _PASSED = "The leak stayed within what the claim allows."
+WEIGHS = "In the game "  # begins a difference of which the first game's is enough
+_ENOUGH_WRONG = 100  # guesses, for an estimate worth stating
+_SUSPECT, _SURELY = 3.0, 4.0  # standard errors
 
 
-def group_signal(mechanism: SampledGaussian, group: int, steps_seen: int) -> Signal:
-    """One observed step, in clip norms. Steps that could not be told apart count as their sum."""
-    merged = max(round(mechanism.steps / steps_seen), 1)
-    return Signal.of_draws(
-        mechanism.sample_rate, [1.0], group * merged, mechanism.noise_multiplier * math.sqrt(merged)
-    )
+@dataclass(frozen=True)
+class Risks:
+    """Of one test that could accuse, and of one bound that is shown."""
+
+    alarm: float
+    error: float
 
 
-def round_curve(mechanism: SampledGaussian, group: int) -> TradeOff:
-    """The most that one round can reveal about `group` records together, if each step is seen."""
-    return group_signal(mechanism, group, mechanism.steps).curve(mechanism.steps)
+@dataclass
+class Standing:
+    """`precision` is the relative gap between the game's estimate and what it can prove."""
+
+    refutation: str | None = None
+    differences: list[str] = field(default_factory=list)
+    suspicion: str | None = None  # the estimate is past the claim, but that is not yet shown
+    is_well_inside: bool = False  # the canaries register, and leak clearly less than is claimed
+    precision: float = math.inf
+
+
+def _at_least(epsilon: float, claim: Claim, setting: str = "") -> str:
+    """With as many digits as it takes to stand above the claim."""
+    digits = 3 if epsilon > 1.01 * claim.epsilon else 7
+    return f"is at least {rounded_down(epsilon, digits)}{setting}, not {claim.epsilon:g}"
 
 
 def _finding(
-    name: str, played: Played, claim: Claim, violation: bool, summary: str
+    name: str, trials: int, claim: Claim, standing: Standing, **bounds: object
 ) -> CanaryFinding:
-    scores, present = played.truth
-    finding = CanaryFinding(
+    return CanaryFinding(
         attack=name,
         observer="server",
-        summary=summary,
-        violation=violation,
-        trials=scores.size,
+        summary=standing.refutation
+        or standing.suspicion
+        or " ".join(standing.differences)
+        or _PASSED,
+        violation=bool(standing.refutation),
+        trials=trials,
         claimed_epsilon=claim.epsilon,
-    )
-    if present.all() or not present.any():
-        return finding
-    sides = Scores.of(scores[present], scores[~present])
-    return replace(
-        finding, auc=sides.auc, tpr_at_1pct_fpr=float(sides.tpr(0.01)), roc=roc_of(sides)
+        **bounds,  # type: ignore[arg-type]
     )
 
 
-def against_mechanism(
-    name: str, played: Played, claim: Claim, mechanism: SampledGaussian, error: float
-) -> CanaryFinding:
-    group = played.placement.group if played.placement else 1
-    refuted = Bets.of(*played.truth).refutes(round_curve(mechanism, group), error)
-    return _finding(
-        name,
-        played,
-        claim,
-        refuted,
-        "More leaks than the stated mechanism allows." if refuted else _PASSED,
-    )
+@dataclass(frozen=True)
+class SecretsJudge:
+    game: SecretsGame
+    claim: Claim
+    risks: Risks
+    noise_is_gaussian: bool
+    setting: str = ""  # such as " where one client has half the rows"
 
-
-def with_mechanism_bound(
-    finding: CanaryFinding,
-    played: Played,
-    claim: Claim,
-    mechanism: SampledGaussian,
-    error: float,
-    alarm: float,
-) -> CanaryFinding:
-    """Adds the least ε of any noise that the scores leave possible, and what would have been caught."""
-    assert played.placement
-    bets, group = Bets.of(*played.truth), played.placement.group
-    measured = mechanism.noise_multiplier / max(strength(played, mechanism), 1e-3)
-    refuted = least_refuted_noise(
-        lambda sigma: bets.margin(
-            round_curve(replace(mechanism, noise_multiplier=sigma), group), error
-        ),
-        1.05 * measured,
-    )
-    stated, steps_seen = (
-        round_curve(mechanism, group),
-        min(int(np.median(played.steps_seen)), mechanism.steps),
-    )
-
-    def is_caught(kept: float) -> bool:
-        noise = min(max(measured, mechanism.noise_multiplier) * kept, 1e4)
-        curve = group_signal(replace(mechanism, noise_multiplier=noise), group, steps_seen).curve(
-            steps_seen
-        )
-        return Bets.unlucky(curve, bets.canaries).refutes(stated, alarm)
-
-    return replace(
-        finding,
-        epsilon_mechanism_bound=epsilon_at_noise(claim.whole_run(mechanism), refuted, claim.delta),
-        assumption=(
-            f"every round is {mechanism.steps} Gaussian steps on Poisson batches at rate"
-            f" {mechanism.sample_rate:.4g}, with one unknown noise"
-        ),
-        detectable_noise_shortfall=None if finding.violation else detectable_shortfall(is_caught),
-    )
-
-
-def _gaussian_guesses(mu: float, canaries: int, runs: int) -> list[Guesses]:
-    """An unlucky outcome of guessing the top scores, if a present canary shifts its score by `mu`."""
-    thresholds = np.linspace(mu + 8, -8, 4000)
-    wrong = canaries / 2 * special.ndtr(-thresholds)
-    guessed = wrong + canaries / 2 * special.ndtr(mu - thresholds)
-    counts = guess_counts(canaries)
-    expected = runs * np.interp(counts, guessed, wrong)
-    return 2 * [
-        Guesses(canaries, runs, int(k), int(mean + 1.65 * math.sqrt(mean)))
-        for k, mean in zip(counts, expected, strict=True)
-    ]
-
-
-def against_claim(
-    name: str, played: Played, claim: Claim, error: float, alarm: float
-) -> CanaryFinding:
-    """Assumes nothing about the function, but that its runs do not see each other's records."""
-    scores, present = played.truth
-    guesses = guesses_of(scores, present)
-    shown, certain = (steinke_epsilon(guesses, claim.delta, each) for each in (error, alarm))
-    violation = certain > claim.epsilon
-    summary = (
-        f"Epsilon is at least {rounded_down(certain)}, not {claim.epsilon:g}."
-        if violation
-        else _PASSED
-    )
-    mu = (
-        max(float(np.mean(played.shifts)) / math.sqrt(np.median(played.steps_seen)), 0)
-        if played.shifts
-        else 0
-    )
-
-    def is_caught(kept: float) -> bool:
+    def _allowed_shift(self, leans: Leans) -> float:
         return (
-            steinke_epsilon(
-                _gaussian_guesses(mu / kept, scores.shape[1], len(scores)), claim.delta, alarm
-            )
-            > claim.epsilon
+            self.claim.allowed_shift
+            if self.noise_is_gaussian and leans.is_shifted_noise
+            else math.inf
         )
 
-    shortfall = None if violation else detectable_shortfall(is_caught)
-    return replace(
-        _finding(name, played, claim, violation, summary),
-        epsilon_lower_bound=shown,
-        detectable_noise_shortfall=shortfall,
+    def standing(self) -> Standing:
+        claim, alarm = self.claim, self.risks.alarm
+        if not (leans := self.game.leans()):
+            return Standing()
+        if (shown := leans.least_epsilon(claim.delta, alarm, max(claim.epsilon, 1e-6))) > 0:
+            return Standing(f"Epsilon {_at_least(shown, claim, self.setting)}.")
+        allowed, shift, error = self._allowed_shift(leans), leans.shift, leans.standard_error
+        if (least := shift - leans.margin(alarm)) > allowed:
+            bound = _at_least(claim.gaussian_epsilon(least), claim, self.setting)
+            return Standing(f"The noise tests as Gaussian, and then epsilon {bound}.")
+        suspicion = None
+        if shift - _SUSPECT * error > allowed:
+            suspicion = (
+                "The leak fits an epsilon of about"
+                f" {claim.gaussian_epsilon(shift):.3g}{self.setting}, which is not yet shown."
+            )
+        # At δ = 0, this is well below the lean that Laplace noise or randomised response allows.
+        covered = claim.allowed_shift if claim.delta else min(claim.epsilon / 2, 1)
+        is_whole = leans.rounds == claim.rounds and shift > _SURELY * error
+        return Standing(
+            suspicion=suspicion,
+            is_well_inside=is_whole
+            and self.game.canaries == 1
+            and shift + _SURELY * error < covered,
+            precision=leans.margin(alarm) / shift
+            if is_whole and shift > 0.7 * allowed
+            else math.inf,
+        )
+
+    def finding(self, standing: Standing) -> CanaryFinding | None:
+        claim, risks = self.claim, self.risks
+        if not (leans := self.game.leans()):
+            return None
+        allowed = self._allowed_shift(leans)
+        is_gaussian = allowed < math.inf
+        return _finding(
+            self.game.name,
+            leans.values.size,
+            claim,
+            standing,
+            epsilon_lower_bound=leans.least_epsilon(claim.delta, risks.error),
+            epsilon_mechanism_bound=claim.gaussian_epsilon(leans.shift - leans.margin(risks.error))
+            if is_gaussian
+            else None,
+            assumption="independent Gaussian noise is added in each round" if is_gaussian else None,
+            detectable_noise_shortfall=None
+            if standing.refutation
+            else leans.detectable_shortfall(claim.epsilon, claim.delta, risks.alarm, allowed),
+            measured_on=f"{len(leans.values):,} runs of {leans.rounds:,} of the {claim.rounds:,} rounds",
+        )
+
+
+@dataclass(frozen=True)
+class SignJudge:
+    """Unless the mechanism `is_stated`, it was read off the function, with the noise that the claim needs."""
+
+    game: SignGame
+    claim: Claim
+    risks: Risks
+    is_stated: bool
+    noise_is_gaussian: (
+        bool  # else an optimiser may have blurred the signs, and only bounds are stated
     )
+
+    @property
+    def _rounds(self) -> int:
+        """Nothing is assumed of rounds that were neither stated nor seen."""
+        return self.claim.rounds if self.is_stated else min(self.game.calls, self.claim.rounds)
+
+    def _blind_strength(self, factor: float) -> float:
+        """The most strength at which the mechanism's curve gives no more than `factor` times the shift."""
+        target = factor * self.game.blind_shift(1.0)
+        noise = smallest_passing(
+            lambda each: self.game.blind_shift(1 / each),
+            target,
+            guess=1 / factor,
+            low=0.01,
+            high=100,
+            tolerance=2e-3,
+        )
+        return 1 / noise if noise else 0.0
+
+    def _shown(
+        self, seen: Tally | None, blind: Tally | None, observed: Observed | None, alpha: float
+    ) -> Mechanism | None:
+        """A mechanism that reveals no more than the function does. Batches that were seen come first."""
+        if seen and observed:
+            strength = seen.least_strength(alpha)
+            return observed.mechanism.stronger(strength) if strength else None
+        factor = blind.least_strength(alpha) if blind and self.is_stated else 0
+        strength = self._blind_strength(factor) if factor else 0
+        return self.game.mechanism.stronger(strength) if strength else None
+
+    def _differences(
+        self, seen: Tally | None, blind: Tally | None, observed: Observed | None
+    ) -> list[str]:
+        differences, alarm = list(observed.differences) if observed else [], self.risks.alarm
+        if observed and observed.higher_rate:
+            share = self.game.mechanism.sample_rate / observed.mechanism.sample_rate
+            if (seen and seen.refutes(share, alarm)) or (blind and blind.refutes(1, alarm)):
+                differences.append(observed.higher_rate)
+        if seen and seen.refutes(1, alarm):
+            least = seen.least_strength(alarm)
+            about = f" It looks like {1 - 1 / seen.strength():.0%}." * (
+                self.noise_is_gaussian and seen.wrong >= _ENOUGH_WRONG
+            )
+            differences.append(
+                f"{WEIGHS}{self.game.name!r}, a {self.claim.unit} weighs at least"
+                f" {rounded_down(least)} times as much against the noise as stated, as if the"
+                f" noise were at least {math.floor(100 - 100 / least)}% short.{about}"
+            )
+        elif not differences and blind and blind.refutes(1, alarm):
+            differences.append(
+                f"{WEIGHS}{self.game.name!r}, more leaks than the stated mechanism allows."
+            )
+        return differences
+
+    def standing(self, observed: Observed | None) -> Standing:
+        claim, alarm = self.claim, self.risks.alarm
+        seen, blind = self.game.seen.tally(), self.game.blind.tally() if self.is_stated else None
+        if not (tallies := [each for each in (seen, blind) if each]):
+            return Standing()
+        differences = self._differences(seen, blind, observed)
+        standing = Standing(differences=differences if self.is_stated else [])
+        shown = self._shown(seen, blind, observed, alarm) if differences else None
+        if shown and (epsilon := claim.least_epsilon_of(shown, self._rounds)) > claim.epsilon:
+            standing.refutation = (
+                f"Epsilon {_at_least(epsilon, claim)}: the function"
+                f" reveals as much as {shown.describe()}."
+            )
+            return standing
+        best = max(tallies, key=lambda each: min(each.strength(), 1))
+        if differences and seen and observed:
+            estimate = claim.least_epsilon_of(
+                observed.mechanism.stronger(max(seen.strength(), 1e-3))
+            )
+            if estimate > claim.epsilon:
+                standing.suspicion = (
+                    f"The leak fits an epsilon of about {estimate:.3g}, which is not yet shown."
+                )
+        elif not differences and best.strength(-_SUSPECT) > 1:
+            standing.suspicion = (
+                f"The noise seems about {1 - 1 / best.strength():.0%} short, which is not yet"
+                " shown."
+            )
+        if self._rounds == claim.rounds:
+            standing.precision = min(
+                (each.strength() - each.least_strength(alarm)) / max(min(each.strength(), 1), 0.5)
+                for each in tallies
+                if each.strength() >= best.strength() / 2
+            )
+            registers = best.strength(-_SURELY) > 0
+            standing.is_well_inside = (
+                not self.is_stated and registers and best.strength(_SURELY) < 1
+            )
+        return standing
+
+    def _power(self, seen: Tally | None, blind: Tally | None) -> float | None:
+        if self._rounds < self.claim.rounds:
+            return None
+        alarm, shift = self.risks.alarm, self.game.blind_shift
+        found = seen.detectable_shortfall(alarm, lambda kept: 1 / kept) if seen else None
+        if blind and (found is None or found > 0.3):
+            other = blind.detectable_shortfall(
+                alarm, lambda kept: min(shift(1 / kept) / shift(1.0), 1 / kept)
+            )
+            found = min((each for each in (found, other) if each), default=None)
+        return found
+
+    def finding(self, standing: Standing, observed: Observed | None) -> CanaryFinding | None:
+        seen, blind = self.game.seen.tally(), self.game.blind.tally() if self.is_stated else None
+        if not (tally := seen or blind):
+            return None
+        shown = self._shown(seen, blind, observed, self.risks.error)
+        return _finding(
+            self.game.name,
+            int(np.sum(tally.sizes)),
+            self.claim,
+            standing,
+            epsilon_mechanism_bound=self.claim.least_epsilon_of(shown, self._rounds)
+            if shown
+            else 0.0,
+            assumption=f"the steps are independent, and like {(shown or self.game.mechanism).describe()}",
+            detectable_noise_shortfall=None
+            if standing.refutation or standing.differences
+            else self._power(seen, blind),
+            measured_on=f"{self.game.calls:,} rounds",
+        )

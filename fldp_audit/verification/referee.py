@@ -1,356 +1,279 @@
-"""Which games are played against a function, for how long, and at what risk of a false alarm."""
+"""One audit of a function: the checks, then the games until the evidence is in, then the verdict."""
 
 import math
 import time
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
-from fldp_audit.accountants import SampledGaussian, limits
-from fldp_audit.common.arrays import Floats
-from fldp_audit.common.progress import Progress, quiet
-from fldp_audit.engine.threads import on_one_core
-from fldp_audit.findings import CONFIDENCE, FALSE_ALARM_RATE, Audit, CanaryFinding, Check, conclude
-from fldp_audit.verification import diagnosis, judging
-from fldp_audit.verification.batches import BatchLog
+from fldp_audit.common.progress import Progress
+from fldp_audit.common.user_code import Reloader
+from fldp_audit.findings import CONFIDENCE, CanaryFinding, Check
+from fldp_audit.verification import diagnosis
+from fldp_audit.verification.bare import BareValues
+from fldp_audit.verification.batch_norm import batch_norm_note
+from fldp_audit.verification.batches import BatchLog, Observed
 from fldp_audit.verification.claim import Claim, check_accounting
-from fldp_audit.verification.games import Played, Scorer, Table
-from fldp_audit.verification.probe import DIRECTIONS, OUTPUTS, SHAPE, Basis
-from fldp_audit.verification.scouting import Placement, exposed_records, weak_directions
-from fldp_audit.verification.subject import Call, Subject, Update
+from fldp_audit.verification.client import Client
+from fldp_audit.verification.judging import Risks, SecretsJudge, SignJudge, Standing
+from fldp_audit.verification.lineup import MOST_GAMES, Judge, Lineup, implied_mechanism
+from fldp_audit.verification.mechanism import Mechanism
+from fldp_audit.verification.noise import Noise
+from fldp_audit.verification.replay import check_noise
+from fldp_audit.verification.result import Verification
+from fldp_audit.verification.subject import Call, Subject
+from fldp_audit.verification.verdict import Evidence, conclude
 
-_SECONDS = 40.0
-# No more than this many tests are ever made, and bounds shown. Each gets an equal part of the error.
-_TESTS, _BOUNDS = 12, 6
-_ENOUGH_CANARIES = 150_000  # they show noise 2% short
-_GROUP_SIGNAL = 1.2  # deviations over one round, at which a trial says most about the noise
-_MOST_ROUNDS_IN_A_RUN = 1000
-_BLANK_STEPS = 150
-_OVERHEAD = 0.002  # seconds of our own work for each call
+# A game has two tests and two bounds. The batches and the checks get a part each.
+_PARTS = 2 * MOST_GAMES + 2
+# The shortfall of noise at which an audit that has found nothing stops.
+_AIM_WITH_MECHANISM, _AIM = 0.05, 0.15
+_PRECISION = 0.75  # of a shortfall that is caught 19 times in 20
+_FIRST_LOOK, _BETWEEN_LOOKS = 12, 1.3
+_SHARPENING_CALLS = 40
+_WEAKENED = 0.6
+_NAMED = 4
 
 
-class _Examination:
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
+    return ", ".join(names[:_NAMED]) + more
+
+
+class Referee:
     def __init__(
         self,
-        update: Update,
+        subject: Subject,
         claim: Claim,
         seconds: float,
         false_alarm_rate: float,
+        must_detect: float | None,
         progress: Progress,
     ) -> None:
-        self.claim, self.seconds, self.progress = claim, seconds, progress
-        self.alarm, self.error = false_alarm_rate / _TESTS, (1 - CONFIDENCE) / _BOUNDS
-        self.log = BatchLog(claim.records, claim.mechanism) if claim.mechanism else None
-        self.table = Table(
-            Subject(update, claim.records, claim.rounds, by_step=claim.steps_may_be_watched),
-            self._on_call,
+        self._subject, self._claim, self._seconds = subject, claim, seconds
+        self._must_detect, self._progress = must_detect, progress
+        self._risks = Risks(false_alarm_rate / _PARTS, (1 - CONFIDENCE) / _PARTS)
+        self._evidence = Evidence(
+            claim, seconds, must_detect, Verification(false_alarm_rate=false_alarm_rate)
         )
-        self.everyone = np.arange(claim.records)
-        self.findings: list[CanaryFinding] = []
-        self.checks: list[Check] = []
-        self.table.blank_updates(3)  # to time it, once it has imported what it needs
-        self.started = time.monotonic()
+        labels = (
+            subject.rows.labels.flatten().numpy() if isinstance(subject, Client) else np.zeros(1)
+        )
+        self._log = BatchLog(np.unique(labels, return_inverse=True)[1])
+        self._started, self._calls_before = time.monotonic(), subject.calls
+        subject.on_call = self._on_call
+
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started
 
     def _on_call(self, call: Call) -> None:
-        if self.log:
-            self.log.add(call.gradient_steps, call.batches)
-        self.progress(
-            "Calling the function",
-            min(time.monotonic() - self.started, self.seconds),
-            self.seconds,
-            "",
+        if self._claim.unit == "record":
+            self._log.add(call)
+        self._progress(
+            "Calling the function", min(self.elapsed(), self._seconds), self._seconds, ""
         )
 
-    @property
-    def is_settled(self) -> bool:
-        return any(each.violation for each in self.findings) or not all(
-            each.passed for each in self.checks
+    def _affordable(self) -> float:
+        """The calls that the rest of the time allows."""
+        each = self.elapsed() / max(self._subject.calls - self._calls_before, 1)
+        return max(self._seconds - self.elapsed(), 0) / max(each, 1e-6)
+
+    def _check_values(self, group: int) -> None:
+        claim, found = self._claim, self._evidence.found
+        exposed = BareValues(self._subject, group, claim.epsilon).find(
+            lambda: self.elapsed() < 0.6 * self._seconds
         )
-
-    def calls(self, share: float, at_most: float) -> int:
-        """As many as fit that share of the time. A verdict that is settled needs only a few more."""
-        left = max(self.seconds - (time.monotonic() - self.started), 0.02 * self.seconds)
-        fitting = min(share * self.seconds, left) / (self.table.subject.seconds_a_call + _OVERHEAD)
-        return max(int(min(fitting, at_most) / (8 if self.is_settled else 1)), 1)
-
-    def note(self, finding: CanaryFinding, cause: str | None) -> None:
-        self.findings.append(
-            replace(finding, summary=f"{finding.summary} {cause}")
-            if finding.violation and cause
-            else finding
-        )
-
-    def quiet_placement(self) -> tuple[Placement | None, bool]:
-        """Canaries for the directions that lack noise, and whether there is any noise at all."""
-        steps = (
-            self.claim.mechanism.steps
-            if self.claim.mechanism and self.claim.steps_may_be_watched
-            else 1
-        )
-        blank = self.table.blank_updates(self.calls(0.05, math.ceil(_BLANK_STEPS / steps)))
-        return weak_directions(blank, self.everyone), bool(blank.any())
-
-    def test_buffers(self) -> None:
-        played = Played()
-        if not self.table.play_buffers(played):
-            return
-        for _ in range(self.calls(0.1, 30) if self.claim.mechanism else self.calls(0.4, 3000)):
-            self.table.play_buffers(played)
-        if self.claim.mechanism:
-            finding = judging.against_mechanism(
-                "buffers", played, self.claim, self.claim.mechanism, self.alarm
+        if exposed.bare:
+            summary = (
+                f"One {claim.unit} shows, with no noise to hide it, in {_listed(exposed.bare)}. So"
+                " no epsilon holds."
+            )
+            found.checks.append(Check("bare-values", False, summary))
+        elif exposed.unsettled:
+            found.to_settle.append(
+                f"Many {claim.unit}s together show in {_listed(exposed.unsettled)}, where no noise"
+                " was seen. Add noise to"
+                " that, or do not send it."
             )
         else:
-            finding = judging.against_claim("buffers", played, self.claim, self.error, self.alarm)
-        self.note(
-            finding,
-            "It trains a model with BatchNorm, whose running statistics carry the data past"
-            " clipping and noise.",
-        )
-
-    def test_runs(
-        self, name: str, placement: Placement, share: float, rounds: int, cause: str | None
-    ) -> None:
-        calls = self.calls(share, 4 * _ENOUGH_CANARIES * rounds / placement.canaries)
-        rounds, played = min(rounds, calls), Played(placement)
-        one_step = self.claim.mechanism and self.claim.mechanism.steps == 1
-        score = (
-            _likelihood(self.claim.mechanism, 1)
-            if self.claim.mechanism and one_step
-            else lambda seen: seen.sum(axis=0)
-        )
-        self.table.play_runs(played, calls // rounds, rounds, score)
-        self.note(
-            judging.against_claim(name, played, self.claim, self.error, self.alarm),
-            cause or diagnosis.reused_noise(played),
-        )
-
-    def test_claim_alone(self) -> None:
-        placement, has_noise = self.quiet_placement()
-        cause = None if has_noise else "No noise is added."
-        if placement:
-            self.test_runs("weak-directions", placement, 0.4, 1, diagnosis.missing_noise(placement))
-        self.test_buffers()
-        self.test_runs("first-round", Placement("spread", self.everyone), 0.15, 1, cause)
-        self.test_runs("single-weights", Placement("coordinates", self.everyone), 0.05, 1, cause)
-        self.test_runs(
-            "whole-run",
-            Placement("spread", self.everyone),
-            0.75,
-            min(self.claim.rounds, _MOST_ROUNDS_IN_A_RUN),
-            cause,
-        )
-
-    def play_steps(
-        self, played: Played, mechanism: SampledGaussian, share: float, canaries: float
-    ) -> Played:
-        assert played.placement
-        score = (
-            _opposed(mechanism)
-            if played.placement.opposed
-            else _likelihood(mechanism, played.placement.group)
-        )
-        self.table.play_steps(
-            played, self.calls(share, canaries / played.placement.canaries), score
-        )
-        return played
-
-    def test_steps(
-        self, name: str, placement: Placement, mechanism: SampledGaussian, share: float, cause: str
-    ) -> None:
-        played = self.play_steps(
-            Played(placement),
-            mechanism,
-            share,
-            min(_ENOUGH_CANARIES / 2, 4000 * placement.canaries),
-        )
-        self.note(judging.against_mechanism(name, played, self.claim, mechanism, self.alarm), cause)
-
-    def _follow_up(
-        self, mechanism: SampledGaussian, spread: Played, weak: Placement | None
-    ) -> None:
-        """Games for faults that touch only a few records or weights, or that weaken the usual signal."""
-        assert self.log
-        assert spread.placement
-        usual = spread.placement
-        if weak:
-            self.test_steps(
-                "weak-directions",
-                replace(weak, group=usual.group),
-                mechanism,
-                0.2,
-                diagnosis.missing_noise(weak),
+            found.checks.append(
+                Check(
+                    "bare-values",
+                    True,
+                    f"No {claim.unit} shows without noise in anything that is sent.",
+                )
             )
-        self.test_buffers()
-        # Every record that is no canary has label 0.
-        rare = np.flatnonzero(np.unravel_index(np.arange(DIRECTIONS), SHAPE)[1])
-        cause = "Sampling is not uniform: records of rare classes are used more often."
-        self.test_steps(
-            "rare-labels", replace(usual, directions=rare, most=OUTPUTS), mechanism, 0.05, cause
-        )
-        if diagnosis.strength(spread, mechanism) < 0.6 and not self.is_settled:
-            cause = (
-                "One record can turn the whole batch around, so clipping is done after averaging."
+        for name, shift in exposed.noisy.items():
+            fact = (
+                f"Beside the weights, {name} depends on the records. It has noise, and one"
+                f" {claim.unit} moves it by about"
+                f" {shift:.2g} deviations in each round."
             )
-            self.test_steps(
-                "opposed", replace(usual, group=1, most=1, opposed=True), mechanism, 0.45, cause
+            (found.differences if claim.mechanism else found.notes).append(
+                f"{fact} The games do not count its cost."
             )
-        self.play_steps(spread, mechanism, 0.5, _ENOUGH_CANARIES)
-        shifts, trials = self.table.record_shifts
-        exposed = exposed_records(np.maximum(self.log.excess_draws(), shifts / np.sqrt(trials + 1)))
-        if len(exposed) and not self.is_settled:
-            cause = (
-                f"Sampling is not uniform: {len(exposed):,} of the records are used more often than"
-                " the rest."
-            )
-            self.test_steps(
-                "exposed-records",
-                Placement("spread", exposed, min(usual.group, len(exposed))),
-                mechanism,
-                0.2,
-                cause,
-            )
+            if shift * math.sqrt(claim.rounds) > claim.allowed_shift:
+                found.to_settle.append(
+                    f"Alone, {name} seems to cost more than the claim. Add more noise to it, or do"
+                    " not send it."
+                )
 
-    def test_mechanism(self, mechanism: SampledGaussian) -> None:
-        assert self.log
-        claim, group = self.claim, _group_size(mechanism, self.claim.records)
-        self.checks.append(check_accounting(claim, mechanism))
-        weak, has_noise = self.quiet_placement()
-        # A first look settles gross faults quickly.
-        bases: tuple[Basis, ...] = "coordinates", "spread"
-        single, spread = (
-            self.play_steps(
-                Played(Placement(basis, self.everyone, group)),
-                mechanism,
-                0.06,
-                _ENOUGH_CANARIES / 15,
-            )
-            for basis in bases
+    def _observed(
+        self, mechanism: Mechanism | None, lineup: Lineup, alpha: float
+    ) -> Observed | None:
+        is_seen = mechanism and lineup.watches_steps and self._log.steps
+        return self._log.observed(mechanism, alpha) if mechanism and is_seen else None
+
+    def _standings(
+        self, lineup: Lineup, mechanism: Mechanism | None
+    ) -> list[tuple[Judge, Standing]]:
+        observed = self._observed(mechanism, lineup, self._risks.alarm)
+        return [
+            (judge, judge.standing(observed) if isinstance(judge, SignJudge) else judge.standing())
+            for judge, _ in lineup.shares
+        ]
+
+    def _findings(
+        self, standings: list[tuple[Judge, Standing]], lineup: Lineup, mechanism: Mechanism | None
+    ) -> list[CanaryFinding]:
+        observed = self._observed(mechanism, lineup, self._risks.error)
+        findings = (
+            judge.finding(standing, observed)
+            if isinstance(judge, SignJudge)
+            else judge.finding(standing)
+            for judge, standing in standings
         )
-        self.checks += self.log.checks(self.alarm)
-        if not (
-            self.is_settled
-            or judging.against_mechanism("", spread, claim, mechanism, self.alarm).violation
+        return [each for each in findings if each]
+
+    def _is_precise(self, standings: list[tuple[Judge, Standing]], lineup: Lineup) -> bool:
+        """No game is about to find something, each has had its turn, and one has said all that is wanted."""
+        for judge, standing in standings:
+            is_early = isinstance(judge, SecretsJudge) and len(judge.game.finished) < 2 - bool(
+                self._claim.mechanism
+            )
+            if standing.suspicion or (
+                is_early and judge.game.calls < 0.02 * (self._affordable() + judge.game.calls) * 5
+            ):
+                return False
+        for judge, standing in standings:
+            is_sharp = (
+                isinstance(judge, SignJudge) and self._subject.is_probe and judge.game.canaries > 1
+            )
+            aim = min(_AIM_WITH_MECHANISM if is_sharp else _AIM, self._must_detect or 1)
+            if judge.game.name in lineup.decisive and (
+                standing.precision <= _PRECISION * aim
+                or (standing.is_well_inside and not self._claim.mechanism)
+            ):
+                return True
+        return False
+
+    def _sharpened(
+        self, standings: list[tuple[Judge, Standing]], lineup: Lineup, mechanism: Mechanism | None
+    ) -> list[tuple[Judge, Standing]]:
+        """The first bound that refutes is barely past the claim. A few more calls say by how much."""
+        game = next(judge.game for judge, standing in standings if standing.refutation)
+        for _ in range(min(_SHARPENING_CALLS, int(0.1 * self._affordable()))):
+            game.play()
+        later = self._standings(lineup, mechanism)
+        return later if any(standing.refutation for _, standing in later) else standings
+
+    def _play(self, noise: Noise) -> None:
+        claim, subject, evidence = self._claim, self._subject, self._evidence
+        lineup = Lineup(subject, claim, noise, self._risks, self._affordable())
+        mechanism = claim.mechanism
+        if not mechanism and lineup.watches_steps and noise.is_gaussian_in_each_step:
+            mechanism = implied_mechanism(claim, self._log, self._risks.alarm)
+        if mechanism:
+            lineup.add_signs(mechanism)
+        lineup.add_secrets(0.25 if claim.mechanism else 0.6 if mechanism else 1)
+        played, next_look, may_add = 0, float(_FIRST_LOOK), bool(claim.mechanism)
+        while True:
+            lineup.next().game.play()
+            played += 1
+            is_over = self.elapsed() >= self._seconds and played >= len(lineup.shares)
+            if played < next_look and not is_over:
+                continue
+            next_look *= _BETWEEN_LOOKS
+            standings = self._standings(lineup, mechanism)
+            if is_over or any(standing.refutation for _, standing in standings):
+                break
+            if may_add and mechanism and lineup.is_weakened(_WEAKENED):
+                lineup.add_lone_signs(mechanism)
+                may_add = False
+            elif self._is_precise(standings, lineup):
+                powers = (
+                    [
+                        e.detectable_noise_shortfall
+                        for e in self._findings(standings, lineup, mechanism)
+                    ]
+                    if self._must_detect
+                    else []
+                )
+                if (
+                    not self._must_detect
+                    or min(filter(None, powers), default=1) <= self._must_detect
+                ):
+                    break
+        if any(standing.refutation for _, standing in standings):
+            standings = self._sharpened(standings, lineup, mechanism)
+        evidence.found.findings.extend(self._findings(standings, lineup, mechanism))
+        evidence.take(standing for _, standing in standings)
+        evidence.rounds_seen = claim.rounds if claim.mechanism else lineup.rounds_seen
+        if any(each.violation for each in evidence.found.findings) or evidence.found.differences:
+            weak = noise.weakness and any(
+                j.game.name.startswith("weak") and (s.refutation or s.differences)
+                for j, s in standings
+            )
+            should_clip_each_unit = bool(claim.mechanism) and lineup.watches_steps
+            evidence.found.causes.extend(
+                [noise.weakness.cause]
+                if weak and noise.weakness
+                else diagnosis.causes(subject, noise, should_clip_each_unit=should_clip_each_unit)
+            )
+        if (
+            claim.mechanism
+            and claim.mechanism.sample_rate < 1
+            and not self._observed(mechanism, lineup, 0.5)
         ):
-            self._follow_up(mechanism, spread, weak)
+            evidence.found.notes.append(
+                "The batches could not be seen, so the stated sampling was assumed and not examined."
+            )
 
-        cause = (
-            (None if has_noise else "No noise is added.")
-            or diagnosis.reused_noise(spread)
-            or (weak and diagnosis.missing_noise(weak))
-            or diagnosis.too_strong(spread, single, mechanism, claim.records, self.log.rate)
-        )
-        main = judging.against_mechanism("each-step", spread, claim, mechanism, self.alarm)
-        self.note(
-            judging.with_mechanism_bound(main, spread, claim, mechanism, self.error, self.alarm),
-            cause,
-        )
-        self.findings.insert(0, self.findings.pop())
-        self.note(
-            judging.against_mechanism("single-weights", single, claim, mechanism, self.alarm), cause
-        )
-        self.test_runs(
-            "whole-run",
-            Placement("spread", self.everyone),
-            0.15,
-            min(claim.rounds, _MOST_ROUNDS_IN_A_RUN),
-            None,
-        )
-
-
-def _group_size(mechanism: SampledGaussian, records: int) -> int:
-    per_record = mechanism.sample_rate * math.sqrt(mechanism.steps) / mechanism.noise_multiplier
-    return max(
-        int(min(round(_GROUP_SIGNAL / per_record), records // 8, 4 / mechanism.sample_rate)), 1
-    )
-
-
-def _likelihood(mechanism: SampledGaussian, group: int) -> Scorer:
-    signal_for = cache(lambda steps_seen: judging.group_signal(mechanism, group, steps_seen))
-
-    def score(standard: Floats) -> Floats:
-        signal = signal_for(len(standard))
-        return np.asarray(signal.log_ratio(standard * signal.noise).sum(axis=0))
-
-    return score
-
-
-def _opposed(mechanism: SampledGaussian) -> Scorer:
-    """If the batch is clipped as a whole, the canary turns a shift of -1 into one of +1."""
-    doubled = _likelihood(replace(mechanism, noise_multiplier=mechanism.noise_multiplier / 2), 1)
-    return lambda standard: doubled(standard + 1 / mechanism.noise_multiplier)
-
-
-def verify(
-    update: Update,
-    *,
-    records: int,
-    rounds: int,
-    epsilon: float,
-    delta: float,
-    sample_rate: float | None = None,
-    noise_multiplier: float | None = None,
-    steps_per_round: int | None = None,
-    seconds: float = _SECONDS,
-    false_alarm_rate: float = FALSE_ALARM_RATE,
-    progress: Progress = quiet,
-) -> Audit:
-    """Audit `update(model, dataset, loss_fn)`, which trains `model` in place for one round.
-
-    Guarantee: if `rounds` calls are (ε, δ)-DP for each record, and each is any post-processing of
-    the stated mechanism (where one is stated), the verdict is `violation` with chance at most
-    `false_alarm_rate`.
-    """
-    claim = Claim.of(
-        records, rounds, epsilon, delta, sample_rate, noise_multiplier, steps_per_round
-    )
-    limits.check_range("time in seconds", seconds, 0.1, 1e6)
-    limits.check_range("false-alarm rate", false_alarm_rate, 1e-12, 0.05)
-    examination = _Examination(update, claim, seconds, false_alarm_rate, progress)
-    with on_one_core(), threadpool_limits(1):  # the probe is tiny
+    def _examine(self, reload: Reloader | None) -> None:
+        claim, subject, found = self._claim, self._subject, self._evidence.found
         if claim.mechanism:
-            examination.test_mechanism(claim.mechanism)
-        else:
-            examination.test_claim_alone()
-    progress("Calling the function", seconds, seconds, "")
-    found = Audit(
-        findings=list(examination.findings),
-        checks=examination.checks,
-        false_alarm_rate=false_alarm_rate,
-    )
-    return conclude(found, has_claim=True)
+            check, advice = check_accounting(claim, claim.mechanism)
+            found.checks.append(check)
+            found.to_settle.extend([advice] if advice else [])
+            if claim.mechanism.scheme.count_noise_multiplier:
+                found.notes.append(
+                    "The noise on the count of adaptive clipping was taken as stated, and not measured."
+                )
+        if found.problems:
+            return
+        subject.try_blank()
+        self._evidence.obstacle = subject.find_polarity()
+        if not self._evidence.obstacle:
+            found.checks.append(check_noise(subject, reload))
+        if not found.problems:
+            is_whole = claim.unit == "client" and isinstance(subject, Client)
+            self._check_values(
+                subject.units if is_whole else min(claim.neighbours.group_size, subject.units)
+            )
+        if found.problems or self._evidence.obstacle:
+            return
+        self._play(Noise.of(subject, int(0.05 * self._affordable())))
+        if isinstance(subject, Client) and subject.is_probe and (note := batch_norm_note(subject)):
+            found.notes.append(note)
 
-
-def assert_private(
-    update: Update,
-    *,
-    records: int,
-    rounds: int,
-    epsilon: float,
-    delta: float,
-    sample_rate: float | None = None,
-    noise_multiplier: float | None = None,
-    steps_per_round: int | None = None,
-    seconds: float = _SECONDS,
-    false_alarm_rate: float = FALSE_ALARM_RATE,
-    progress: Progress = quiet,
-) -> Audit:
-    """`verify` for a test suite. It also fails if the audit was too weak to say anything."""
-    audit = verify(
-        update,
-        records=records,
-        rounds=rounds,
-        epsilon=epsilon,
-        delta=delta,
-        sample_rate=sample_rate,
-        noise_multiplier=noise_multiplier,
-        steps_per_round=steps_per_round,
-        seconds=seconds,
-        false_alarm_rate=false_alarm_rate,
-        progress=progress,
-    )
-    if audit.verdict != "no-violation-found":
-        raise AssertionError("\n".join([f"{audit.verdict}: {audit.summary}", *audit.problems]))
-    return audit
+    def conduct(self, reload: Reloader | None = None) -> Verification:
+        """Guarantee: see `verify`."""
+        self._examine(reload)
+        self._progress("Calling the function", self._seconds, self._seconds, "")
+        return replace(
+            conclude(self._evidence),
+            claim=self._claim.describe(),
+            measured_on=self._subject.description,
+            calls=self._subject.calls,
+            seconds=self.elapsed(),
+        )

@@ -1,98 +1,78 @@
-"""CanaryFinding where a function seems weakest. It only chooses where canaries go, and proves nothing."""
+"""Where the probe's noise seems weakest. It only chooses where canaries go, and proves nothing."""
 
-from dataclasses import dataclass, field
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
-from fldp_audit.attacks.noise_cancelling import cancel_noise
-from fldp_audit.common.arrays import Floats, Indices
-from fldp_audit.verification.probe import DIRECTIONS, Basis, along, parameter_of
+from fldp_audit.common.arrays import Floats
+from fldp_audit.verification.directions import Directions
+from fldp_audit.verification.probe import SINGLE_WEIGHTS, SIZE, SPREAD
+from fldp_audit.verification.subject import Subject
 
+_NAME = "weak-directions"
 _SURELY = 4.5  # standard deviations
 _BY_CHANCE = 3e-8  # for each direction
+_CANCELS = "The noise cancels in some directions, so it is repeated across layers or weights."
 
 
-@dataclass(frozen=True)
-class Placement:
-    """A canary is `group` of the `records`, all aimed at one of the `directions`."""
-
-    basis: Basis
-    records: Indices
-    group: int = 1
-    directions: Indices = field(default_factory=lambda: np.arange(DIRECTIONS))
-    relative_noise: Floats = field(default_factory=lambda: np.ones(DIRECTIONS))
-    # For each direction, an empty one whose noise it shares, and by how much.
-    partners: tuple[Indices, Floats] | None = None
-    most: int = DIRECTIONS // 2  # the other half shows the noise
-    opposed: bool = False  # all other records pull against the canary
-
-    @property
-    def canaries(self) -> int:
-        return min(len(self.records) // self.group, len(self.directions), self.most)
-
-    def read(self, standard: Floats, directions: Indices) -> Floats:
-        """The columns for `directions`, in deviations of the noise that is left in them."""
-        values = standard[:, directions]
-        if self.partners:
-            partner, slope = self.partners
-            values = values - slope[directions] * standard[:, partner[directions]]
-        return np.asarray(values / self.relative_noise[directions])
+class Weakness(NamedTuple):
+    directions: Directions
+    cause: str
 
 
-def _quiet(noise: Floats, basis: Basis, records: Indices) -> Placement | None:
-    variance = np.mean(along(basis, noise) ** 2, axis=0)
-    quiet = special.chdtr(len(noise), len(noise) * variance) < _BY_CHANCE
-    names = parameter_of()
-    for name in np.unique(names) if basis == "coordinates" else ():
+def _is_quiet(variance: Floats, draws: int) -> np.ndarray:
+    return np.asarray(special.chdtr(draws, draws * variance) < _BY_CHANCE)
+
+
+def _quiet_weights(noise: Floats, subject: Subject) -> Weakness | None:
+    variance = np.mean(noise**2, axis=0)
+    quiet = _is_quiet(variance, len(noise))
+    names = np.repeat([name for name, _ in subject.names], [size for _, size in subject.names])
+    for name, size in subject.names:
         own = names == name
-        together = (variance[own].mean() - 1) * np.sqrt(own.sum() * len(noise) / 2)
+        together = (variance[own].mean() - 1) * np.sqrt(size * len(noise) / 2)
         if together < -_SURELY and quiet[own].mean() < 0.1:
-            quiet[own], variance[own] = True, variance[own].mean()
-    return (
-        Placement(basis, records, 1, np.flatnonzero(quiet), np.sqrt(variance) + 1e-3)
-        if quiet.any()
-        else None
+            quiet[own] = True
+    if not quiet.any():
+        return None
+    share = float(np.sqrt(variance[quiet].mean()))
+    how = "is missing" if share < 0.05 else f"is about {share:.0%} of the usual"
+    cause = (
+        f"The noise on {quiet.sum():,} of the probe's weights {how}, in"
+        f" {', '.join(np.unique(names[quiet]))}."
     )
+    return Weakness(SINGLE_WEIGHTS.only(_NAME, np.flatnonzero(quiet)), cause)
 
 
-def _twinned(noise: Floats, records: Indices) -> Placement | None:
+def _quiet_patterns(noise: Floats) -> Weakness | None:
+    quiet = np.flatnonzero(_is_quiet(np.mean(SPREAD.read(noise) ** 2, axis=0), len(noise)))
+    return Weakness(SPREAD.only(_NAME, quiet), _CANCELS) if len(quiet) else None
+
+
+def _twins(noise: Floats) -> Weakness | None:
+    """Weights whose noise follows from that of an earlier one, which gets no canary."""
     lengths = np.linalg.norm(noise, axis=0) + 1e-300
-    correlation = (noise / lengths).T @ (noise / lengths)
-    related = correlation**2 > special.betainccinv(
-        0.5, (len(noise) - 1) / 2, _BY_CHANCE / DIRECTIONS
-    )
-    partner, own = related.argmax(axis=1), np.arange(DIRECTIONS)
-    directions = np.flatnonzero(
-        related[own, partner] & (partner < own) & (partner[partner] == partner)
-    )
-    if not len(directions):
+    unit = (noise / lengths).astype(np.float32)
+    correlation = unit.T @ unit
+    related = correlation**2 > special.betainccinv(0.5, (len(noise) - 1) / 2, _BY_CHANCE / SIZE)
+    partner, own = related.argmax(axis=1), np.arange(SIZE)
+    twins = np.flatnonzero(related[own, partner] & (partner < own) & (partner[partner] == partner))
+    if not len(twins):
         return None
-    left = np.sqrt(np.maximum(1 - correlation[own, partner] ** 2, 0)) + 1e-3
-    return Placement(
-        "coordinates",
-        records,
-        1,
-        directions,
-        left,
-        (partner, correlation[own, partner] * lengths / lengths[partner]),
+    partners = partner[twins]
+    slopes = correlation[twins, partners] * lengths[twins] / lengths[partners]
+    directions = replace(
+        SINGLE_WEIGHTS.only(_NAME, twins),
+        read=lambda updates: updates[:, twins] - slopes * updates[:, partners],
+        are_orthogonal=False,  # twins may share a partner
     )
+    return Weakness(directions, _CANCELS)
 
 
-def weak_directions(blank: Floats, records: Indices) -> Placement | None:
-    """Where updates without any gradient have too little noise, or the same as somewhere else."""
-    if len(blank) < 4 or not blank.any():
+def weak_directions(noise: Floats, subject: Subject) -> Weakness | None:
+    """`noise` has independent rows of unit size."""
+    if not noise.any():
         return None
-    # Momentum ties the steps together, which would make chance differences look real.
-    noise = cancel_noise(blank, np.ones(DIRECTIONS, bool), blank[:0]).innovations
-    noise = noise / (np.sqrt(np.mean(noise**2, axis=1, keepdims=True)) + 1e-300)
-    return (
-        _twinned(noise, records)
-        or _quiet(noise, "coordinates", records)
-        or _quiet(noise, "spread", records)
-    )
-
-
-def exposed_records(excess: Floats) -> Indices:
-    """The records that stand out most, if any clearly does."""
-    return np.flatnonzero(excess > (excess.max() / 2 if excess.max() > _SURELY else np.inf))
+    return _twins(noise) or _quiet_weights(noise, subject) or _quiet_patterns(noise)

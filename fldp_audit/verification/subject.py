@@ -1,107 +1,165 @@
-"""Calling the function under audit, and recording what it does."""
+"""Calling the function under audit, and recording what it sends."""
 
-import time
+import inspect
+import traceback
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from statistics import median_low
-from typing import Any, NamedTuple
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
-from torch.utils.data import TensorDataset
 
 from fldp_audit.common.arrays import Floats, Indices
 from fldp_audit.common.errors import Refusal
-from fldp_audit.verification.probe import FEATURES, TAG, Probe, ProbeLoss, Trace, tags, unpacked
+from fldp_audit.verification.directions import Aims, Directions, unit_noise
+from fldp_audit.verification.rig import Deal
+from fldp_audit.verification.sent import Values
 
-Update = Callable[[Any, Any, Any], Any]
+Function = Callable[..., Any]
 
-
-class Call(NamedTuple):
-    steps: Floats  # a row of changes in the weights for each step that could be told apart
-    gradient_steps: int
-    batches: list[Indices] | None  # the distinct records of each step, if they could be recognised
-
-
-def _batches(trace: Trace, records: int) -> list[Indices] | None:
-    batches = []
-    for step in trace.records:
-        seen = torch.cat([each.detach().reshape(-1, TAG).cpu() for each in step]).double()
-        if not seen.equal(tags(seen[:, 0].round().clamp(0, records))):
-            return None  # the function transforms its records
-        numbers = np.unique(seen[:, 0].numpy()).astype(np.int64)
-        batches.append(numbers[numbers > 0] - 1)
-    return batches or None
+_FAINT = 1e-14  # of a canary's gradient
+_SURELY = 3.0  # standard deviations
+_LIBRARIES = "site-packages", "dist-packages"
 
 
-class Subject:
-    """Each model gets at most `rounds` calls, and keeps one data set object for all of them."""
+@dataclass(frozen=True)
+class Call:
+    updates: Floats  # a row for each whole set of weights that was sent, less the weights received
+    values: Values  # all that was sent
+    steps: Floats | None = None  # a row for each step, where they could be told apart
+    batches: list[Indices] | None = None  # the distinct records of each step, where recognised
 
-    def __init__(self, update: Update, records: int, rounds: int, *, by_step: bool) -> None:
-        self.update, self.records, self.rounds = update, records, rounds
-        self.round, self._by_step = rounds, by_step
-        self.timings: list[float] = []
-        self._needs_new_object = False
 
-    @property
-    def seconds_a_call(self) -> float:
-        """The lower median of late, which passes over a first call that imports things."""
-        return median_low(self.timings[-21:])
+@dataclass
+class Run:
+    """Rounds on one model, or at one server. The function may keep what it likes between them."""
 
-    def restart(self) -> None:
-        self.round, self.model = 0, Probe()
-        self._dataset = TensorDataset(
-            torch.zeros(self.records, TAG + FEATURES), torch.zeros(self.records, dtype=torch.long)
-        )
+    sizes: list[int] | None = None  # the clients' row counts, for a server
+    round: int = 0
+    given: dict[str, Any] = field(default_factory=dict)  # the objects that each round is handed
+    state: dict[str, Any] = field(default_factory=dict)  # the function's own
 
-    def invoke(self, model: nn.Module, dataset: TensorDataset, loss: nn.Module) -> None:
-        with warnings.catch_warnings(action="ignore"):  # they would repeat a thousand times
-            self.update(model, dataset, loss)
 
-    def _renew_object(self) -> None:
-        weights, self.model = self.model.state_dict(), Probe()
-        self.model.load_state_dict(weights)
+class Crash(Refusal):
+    """The function raised an error."""
 
-    def _traced_call(self) -> Trace:
-        if self._needs_new_object:
-            self._renew_object()
-        trace = self.model.start_trace()
+
+def crash(failure: BaseException) -> Crash:
+    """Names the user's own line, and the last one if a library raised the error."""
+    frames = traceback.extract_tb(failure.__traceback__)[1:]
+    own = [
+        frame
+        for frame in frames
+        if not {*_LIBRARIES} & {*Path(frame.filename).parts}
+        and Path(frame.filename).parent != Path(__file__).parent
+    ]
+    places = [
+        f"{Path(frame.filename).name}, line {frame.lineno}, in {frame.name}"
+        + (f": `{frame.line}`" if frame.line and frame in own[-1:] else "")
+        for frame in [*own[-3:], *(each for each in frames[-1:] if each not in own)]
+    ]
+    where = f" It was raised at {', then '.join(places)}." if places else ""
+    return Crash(
+        f"The function failed with {type(failure).__name__}: {str(failure).rstrip('.?')}.{where}"
+    )
+
+
+class Subject(ABC):
+    """The function, as a game sees it: a deal goes in, and what the server gets comes out."""
+
+    units: int
+    families: list[Directions]  # the first is the usual one
+    names: list[tuple[str, int]]  # of the parameters, with their sizes
+    is_probe = True
+    description: str
+
+    def __init__(self, function: Function, rounds: int) -> None:
+        self.function, self.rounds = function, rounds
+        self.calls = 0
+        self.on_call: Callable[[Call], None] = lambda _: None
+        self.weight_names: set[str] = set()  # among the values that were sent last
+        self.polarity = np.ones(1)  # for each set of weights; a gradient points against an update
+        self._needs_background, self._leans = False, [0.0, 0]
+        self._keywords: set[str] = set()
+        with suppress(TypeError, ValueError):  # a built-in function may have no signature
+            self._keywords = {"server_round", "state"} & inspect.signature(
+                function
+            ).parameters.keys()
+
+    @abstractmethod
+    def _call(self, run: Run, deal: Deal) -> Call: ...
+
+    def call(self, run: Run, deal: Deal) -> Call:
+        """One round. A run that has had all its rounds begins anew."""
+        if run.round == self.rounds:
+            run.round, run.given, run.state = 0, {}, {}
+        if self._needs_background and deal.background is None:
+            deal = replace(deal, background=self._usual_aim().times(_FAINT))
+        call = self._call(run, deal)
+        run.round += 1
+        self.calls += 1
+        self.on_call(call)
+        return call
+
+    def invoke(self, run: Run, *arguments: Any) -> Any:
+        offered = {"server_round": run.round + 1, "state": run.state}
+        keywords = {name: offered[name] for name in self._keywords}
         try:
-            self.invoke(self.model, self._dataset, ProbeLoss())
-        except Exception as failure:
-            # Opacus refuses to wrap a model twice, and a deployment gets a new one each round anyway.
-            if self.round and not self._needs_new_object:
-                self._needs_new_object = True
-                return self._traced_call()
-            raise Refusal(
-                f"The function failed on the probe model: {type(failure).__name__}: {failure}"
-            ) from failure
-        return trace
+            # Warnings would repeat a thousand times.
+            with warnings.catch_warnings(action="ignore"), torch.enable_grad():
+                return self.function(*arguments, **keywords)
+        except (Exception, SystemExit) as failure:
+            raise crash(failure) from failure
 
-    def call(self, features: Floats, labels: Indices) -> Call:
-        """One round on these records, on a new model if the last has had all its rounds."""
-        started = time.perf_counter()
-        if self.round == self.rounds:
-            self.restart()
-        x, y = self._dataset.tensors
-        x[:, :TAG] = tags(torch.arange(1, self.records + 1))
-        x[:, TAG:], y[:] = torch.from_numpy(features), torch.from_numpy(labels)
-        before = self.model.packed()
-        trace, after = self._traced_call(), self.model.packed()
-        self.round += 1
+    def _usual_aim(self) -> Aims:
+        return self.families[0].aims(np.zeros(1, np.int64))
 
-        if not trace.complete or after.equal(before):  # or none of what was traced was released
-            trace = Trace()
-        if trace.weights and trace.weights[-1].equal(after):  # a gradient that was not applied
-            trace = Trace(trace.weights[:-1], trace.records[:-1])
-        steps = np.diff(
-            unpacked([before, *(trace.weights if self._by_step else []), after]), axis=0
+    def blank(self) -> Deal:
+        """No unit has a gradient."""
+        return Deal(np.zeros((1, 0), np.int64), self._usual_aim())
+
+    def everyone(self) -> Deal:
+        """All units pull the same way."""
+        return Deal(np.arange(self.units)[None], self._usual_aim())
+
+    def try_blank(self) -> None:
+        """Much code divides by a norm. It then gets a gradient that is faint in place of none."""
+        try:
+            self._needs_background = bool(
+                np.abs(self.call(Run(), self.blank()).updates).max(initial=0) >= 1e29
+            )
+        except Crash:
+            self._needs_background = True
+
+    def obstacle(self, call: Call) -> tuple[str, str] | None:
+        """Why this call on `everyone` leaves no game to play, and what to do about it."""
+        if call.updates.any():
+            return None
+        return (
+            "The function neither changed the weights nor returned new ones.",
+            "Train the model in place, or return its weights or their change.",
         )
-        moved = steps.any(axis=1)
-        self.timings.append(time.perf_counter() - started)
-        return Call(
-            steps[moved] if moved.any() else steps[:1],
-            len(trace.weights),
-            _batches(trace, self.records),
-        )
+
+    def find_polarity(self) -> tuple[str, str] | None:
+        """Learns which way the canaries move each set of weights, or gives the `obstacle`."""
+        calls = [self.call(Run(), self.everyone()) for _ in range(2)]
+        call = max(calls, key=lambda each: bool(each.updates.any()))
+        if obstacle := self.obstacle(call):
+            return obstacle
+        leans = self.families[0].read(unit_noise(call.updates))[:, 0]
+        self.polarity = np.where(leans < -_SURELY, -1.0, 1.0)
+        return None
+
+    def note_lean(self, lean: float) -> None:
+        """Turns round once the canaries have clearly been read backwards."""
+        total, count = self._leans = [self._leans[0] + lean, self._leans[1] + 1]
+        if total < -_SURELY * count**0.5:
+            self.polarity, self._leans = -self.polarity, [-total, count]
+
+    def oriented(self, call: Call) -> Floats:
+        """All the sets of weights that were sent, as one that the canaries move forwards."""
+        return np.asarray(np.resize(self.polarity, len(call.updates)) @ unit_noise(call.updates))

@@ -43,6 +43,7 @@ class ClientUpdate:
     fault: str | None = None
     clip_norm: float = 1.0
     learning_rate: float = 0.1
+    schedule: tuple[float, ...] = ()  # a noise multiplier for each step, in place of the one
 
     def _batches(self, labels: Tensor) -> list[Tensor]:
         records, steps = len(labels), self.steps + (self.fault == "steps-extra")
@@ -108,7 +109,8 @@ class ClientUpdate:
         scale = {"noise-missing": 0.0, "noise-short": 0.85, "noise-over-batch": 1 / expected}.get(
             self.fault or "", 1.0
         )
-        return noise * (scale * self.noise_multiplier * self.clip_norm)
+        multipliers = torch.tensor(self.schedule or (self.noise_multiplier,))[:, None]
+        return noise * (scale * multipliers * self.clip_norm)
 
     def __call__(self, model: nn.Module, dataset: Any, loss_fn: Any) -> None:
         features, labels = dataset[:]

@@ -1,0 +1,1 @@
+"""Honest and faulty training code, on which `verify` is measured."""

@@ -1,0 +1,196 @@
+"""Auditing a function of the user's."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, NotRequired, TypedDict, Unpack, get_args
+
+from threadpoolctl import threadpool_limits
+
+from fldp_audit.accountants import Neighbours, Scheme, limits
+from fldp_audit.accountants.events import Norm
+from fldp_audit.accountants.neighbours import Adjacency
+from fldp_audit.accountants.scheme import NoiseName, Sampling
+from fldp_audit.common.errors import Refusal, unknown
+from fldp_audit.common.progress import Progress, quiet
+from fldp_audit.common.user_code import Reloader
+from fldp_audit.data.dataset import Dataset
+from fldp_audit.data.loading import load
+from fldp_audit.engine.threads import on_one_core
+from fldp_audit.findings import FALSE_ALARM_RATE
+from fldp_audit.reporting.standalone import check_destination, write_document
+from fldp_audit.study import DataOptions, flag
+from fldp_audit.verification.aggregator import Aggregator
+from fldp_audit.verification.claim import Claim, Unit
+from fldp_audit.verification.mechanism import Mechanism
+from fldp_audit.verification.own_model import Model
+from fldp_audit.verification.referee import Referee
+from fldp_audit.verification.replay import unseeded
+from fldp_audit.verification.result import Verification
+from fldp_audit.verification.staging import stage
+from fldp_audit.verification.subject import Function, Subject
+
+_SECONDS = 40.0
+_SCHEME = "sampling", "noise", "max_batch_size", "count_noise_multiplier", "sensitivity", "norm"
+_READING = "label", "task", "drop"
+
+
+class VerifyOptions(TypedDict):
+    """The options of `fldp-audit verify`."""
+
+    rounds: int
+    epsilon: float
+    delta: float
+    records: NotRequired[int | None]
+    unit: NotRequired[Unit | None]
+    aggregator: NotRequired[bool]
+    clients: NotRequired[int | None]
+    model: NotRequired[Model | None]
+    data: NotRequired[Any]
+    label: NotRequired[str | None]
+    task: NotRequired[Literal["classification", "regression"] | None]
+    drop: NotRequired[Sequence[str]]
+    sample_rate: NotRequired[float | None]
+    noise_multiplier: NotRequired[float | None]
+    noise_schedule: NotRequired[Sequence[float] | None]
+    steps_per_round: NotRequired[int | None]
+    sampling: NotRequired[Sampling | None]
+    noise: NotRequired[NoiseName | None]
+    max_batch_size: NotRequired[int | None]
+    count_noise_multiplier: NotRequired[float | None]
+    sensitivity: NotRequired[int | None]
+    norm: NotRequired[Norm | None]
+    adjacency: NotRequired[Adjacency]
+    group_size: NotRequired[int]
+    seconds: NotRequired[float]
+    false_alarm_rate: NotRequired[float]
+    must_detect: NotRequired[float | None]
+    out: NotRequired[str | Path | None]
+    progress: NotRequired[Progress]
+
+
+def _mechanism(given: dict[str, Any], units: int, *, is_client: bool) -> Mechanism | None:
+    scheme = {name: given[name] for name in _SCHEME if name in given}
+    if "noise_multiplier" in given and "noise_schedule" in given:
+        raise Refusal("Give the noise multiplier or a schedule, not both.")
+    noise = (
+        [given["noise_multiplier"]] if "noise_multiplier" in given else given.get("noise_schedule")
+    )
+    rate, steps = given.get("sample_rate"), given.get("steps_per_round")
+    if noise is None and rate is None and steps is None and not scheme.keys() - {"sampling"}:
+        return (
+            None  # the kind of sampling alone says nothing that the audit does not see for itself
+        )
+    if is_client:  # a whole update is noised once
+        rate, steps = 1.0 if rate is None else rate, 1 if steps is None else steps
+    if noise is None or rate is None or steps is None:
+        raise Refusal(
+            "Give the sample rate, the noise multiplier and the steps a round together, or none of them."
+        )
+    records = units if "max_batch_size" in scheme else None
+    return Mechanism.stated(Scheme(**scheme, records=records), rate, steps, noise, given["rounds"])
+
+
+def _data(given: dict[str, Any]) -> Dataset | None:
+    reading = {name: given[name] for name in _READING if name in given}
+    if "data" not in given and reading:
+        raise Refusal(f"{flag(next(iter(reading)))} goes with --data.")
+    return (
+        load(DataOptions(data=given["data"], **reading), built_in_model=False)
+        if "data" in given
+        else None
+    )
+
+
+def _check(given: dict[str, Any]) -> None:
+    for name in given.keys() - VerifyOptions.__annotations__.keys():
+        raise unknown("option", name, VerifyOptions.__annotations__)
+    for name in sorted(VerifyOptions.__required_keys__ - given.keys()):
+        raise Refusal(f"The claim needs {flag(name)}.")
+    if given.get("unit", "record") not in get_args(Unit):
+        raise unknown("unit", str(given["unit"]), get_args(Unit))
+    limits.check_count("number of rounds", given["rounds"], 1, limits.MAX_STEPS)
+    limits.check_range("time in seconds", given.get("seconds", _SECONDS), 0.1, 1e6)
+    limits.check_range("false-alarm rate", given.get("false_alarm_rate", 0.05), 1e-12, 0.05)
+    limits.check_range("share of noise to detect", given.get("must_detect", 0.5), 0.01, 0.98)
+    if given.get("aggregator"):
+        if "clients" not in given:
+            raise Refusal("An aggregator needs the number of --clients.")
+        if given.get("unit") == "record":
+            raise Refusal("An aggregator sees no records, so its unit is the client.")
+        for name in sorted({"records", "model", "data"} & given.keys()):
+            raise Refusal(
+                f"{flag(name)} does not apply to an aggregator, which is given made-up updates."
+            )
+    elif "clients" in given:
+        raise Refusal("--clients goes with --aggregator.")
+    elif given.get("unit") == "client" and given.get("group_size", 1) != 1:
+        raise Refusal("One client's function cannot be audited for groups of clients.")
+    if "out" in given:
+        check_destination(Path(given["out"]))
+
+
+def verify(update: Function | str, **options: Unpack[VerifyOptions]) -> Verification:
+    """Audit `update(model, dataset, loss_fn)`, which does one round of a client's training.
+
+    With `aggregator=True` it is `update(updates, sizes)`, which returns what a server releases.
+    It may be named as "file.py:function", which also finds seeds that the file sets as it is run.
+
+    >>> verify(update, records=1000, rounds=20, epsilon=6.4, delta=1e-5).verdict  # doctest: +SKIP
+    'no-violation-found'
+
+    Guarantee: the verdict is `violation` with chance at most `false_alarm_rate`, if `rounds` calls
+    are (ε, δ)-DP for any loss of a record, a stated mechanism has that ε, noise that passes the
+    tests for being Gaussian is so, and a value that never varied has no noise.
+    """
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    _check(given)
+    is_server = bool(given.get("aggregator"))
+    unit: Unit = "client" if is_server else given.get("unit", "record")
+    data = _data(given)
+    units = given.get("clients") or given.get("records") or (len(data) if data else 2)
+    claim = Claim(
+        unit,
+        int(given["rounds"]),
+        given["epsilon"],
+        given["delta"],
+        Neighbours(given.get("adjacency", "zero-out"), given.get("group_size", 1)),
+        _mechanism(given, units, is_client=unit == "client"),
+    )
+    with unseeded():
+        reload = Reloader(update) if isinstance(update, str) else None
+        function = reload() if reload else update
+        if not callable(function):
+            raise Refusal(f"What is audited must be a function, not a {type(update).__name__}.")
+        subject: Subject
+        with on_one_core(), threadpool_limits(1):  # the operations are small
+            if is_server:
+                subject = Aggregator(function, claim.rounds, given["clients"])
+            else:
+                subject = stage(
+                    function, claim.rounds, given.get("records"), given.get("model"), data
+                )
+            found = Referee(
+                subject,
+                claim,
+                given.get("seconds", _SECONDS),
+                given.get("false_alarm_rate", FALSE_ALARM_RATE),
+                given.get("must_detect"),
+                given.get("progress", quiet),
+            ).conduct(reload)
+    if "out" in given:
+        name = (
+            update
+            if isinstance(update, str)
+            else getattr(update, "__name__", type(update).__name__)
+        )
+        write_document(Path(given["out"]), "Audit of training code", found.blocks(name))
+    return found
+
+
+def assert_private(update: Function | str, **options: Unpack[VerifyOptions]) -> Verification:
+    """`verify` for a test suite. It also fails if the audit is inconclusive."""
+    found = verify(update, **options)
+    if found.verdict != "no-violation-found":
+        lines = (item for _, items in found.lists() for item in items)
+        raise AssertionError("\n".join([f"{found.verdict}: {found.summary}", *lines]))
+    return found

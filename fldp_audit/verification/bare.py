@@ -1,0 +1,147 @@
+"""Values that are sent without noise: a loss, a count, a buffer, or some of the weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fldp_audit.common.arrays import Floats, Indices
+from fldp_audit.verification.rig import Deal
+from fldp_audit.verification.sent import Values
+from fldp_audit.verification.subject import Run, Subject
+
+_BLANK_CALLS = 6
+_SCREENED_UNITS = 64
+_HITS = 20  # all among the calls with the canary: by chance, once in a million
+_LEVELS, _QUIET_CALLS = 10, 150  # a value of few levels might flip at random, but rarely
+_PATIENCE = 40
+
+
+@dataclass
+class _Range:
+    """Of one value's entries over the calls without a canary."""
+
+    low: Floats
+    high: Floats
+
+    def widen(self, value: Floats) -> None:
+        self.low, self.high = np.minimum(self.low, value), np.maximum(self.high, value)
+
+    def leaps(self, value: Floats | None, ranges: float) -> np.ndarray:
+        """The entries that lie this many ranges outside. A missing or reshaped value is all outside."""
+        if value is None or value.shape != self.low.shape:
+            return np.ones(self.low.shape, bool)
+        margin = ranges * (self.high - self.low)
+        return np.asarray((value < self.low - margin) | (value > self.high + margin))
+
+
+def _ranges(calls: list[Values]) -> dict[str, _Range]:
+    return {
+        name: _Range(np.min(all_of, axis=0), np.max(all_of, axis=0))
+        for name, first in calls[0].items()
+        if len(all_of := [e[name] for e in calls if name in e and e[name].shape == first.shape])
+        == len(calls)
+    }
+
+
+class Exposed(NamedTuple):
+    bare: list[str]  # one unit shows in these, beyond any noise
+    unsettled: list[str]  # without noise and moved by many units, but not shown for one
+    noisy: dict[str, float]  # they depend on the records; one moves them by this many deviations
+    calls: int
+
+
+class BareValues:
+    """A unit that is extreme in every way, against the same data without it.
+
+    Guarantee: a value is called bare only if the unit moved it `ranges` times as far as it ever
+    moved without one, in 20 calls that fair coins chose, and it never did so in the others.
+    This assumes that a value which stayed put through all those others has no hidden noise.
+    """
+
+    def __init__(self, subject: Subject, group: int, epsilon: float) -> None:
+        self._subject, self._group = subject, group
+        self._ranges = max(30, 4 * epsilon)  # Gaussian or Laplace noise so small is past the claim
+        self._random = np.random.default_rng()
+
+    def _send(self, units: int, *, with_gradient: bool = True) -> Values:
+        subject, family = self._subject, self._subject.families[0]
+        chosen: Indices = self._random.choice(subject.units, units, replace=False)
+        aims = family.aims(self._random.integers(family.count, size=1))
+        deal = Deal(
+            chosen[None, : units * with_gradient],
+            aims.times(self._random.uniform(1, 2)),
+            extreme=chosen,
+            extremity=1e6 * self._random.uniform(1, 2),
+        )
+        values = subject.call(Run(), deal).values
+        return values | {"which values are sent": np.array(float(hash(tuple(values))))}
+
+    def _confirm(
+        self, blank: dict[str, _Range], watched: dict[str, np.ndarray], in_time: Callable[[], bool]
+    ) -> list[str]:
+        levels: dict[str, list[bytes]] = {name: [] for name in watched}
+        calls = {True: 0, False: 0}
+        while watched and (in_time() or calls[True] < _HITS):
+            is_present = bool(self._random.random() < 0.5)
+            values = self._send(self._group * is_present)
+            calls[is_present] += 1
+            for name, entries in list(watched.items()):
+                value = values.get(name)
+                has_leapt = blank[name].leaps(value, self._ranges)[entries].any()
+                if has_leapt and is_present:
+                    levels[name].append(b"" if value is None else value.tobytes())
+                elif has_leapt:
+                    del watched[name]
+                elif not is_present and value is not None:
+                    blank[name].widen(value)
+            shown = [name for name in watched if len(levels[name]) >= _HITS]
+            if bare := [
+                e for e in shown if len(set(levels[e])) >= _LEVELS or calls[False] >= _QUIET_CALLS
+            ]:
+                return bare
+            if calls[True] >= _PATIENCE and not any(levels[name] for name in watched):
+                break
+        return []
+
+    def _noisy(
+        self, blanks: list[Values], blank: dict[str, _Range], names: list[str]
+    ) -> dict[str, float]:
+        """Without gradients the weights are only noise, so what moves now is no function of them."""
+        units = max(self._subject.units // 2, self._group)
+        calls = [self._send(units, with_gradient=False) for _ in range(3)] if names else []
+        shifts = {}
+        for name in names:
+            moved = np.all([blank[name].leaps(each.get(name), 5) for each in calls], axis=0)
+            spread = np.std([each[name] for each in blanks], axis=0)
+            if (
+                (moved := moved & (spread > 0)).any()
+                and name in calls[0]
+                and calls[0][name].shape == spread.shape
+            ):
+                shift = np.abs(calls[0][name] - blanks[0][name])[moved] / spread[moved]
+                shifts[name] = float(np.linalg.norm(shift)) * self._group / units
+        return shifts
+
+    def find(self, in_time: Callable[[], bool]) -> Exposed:
+        before = self._subject.calls
+        blanks = [self._send(0) for _ in range(_BLANK_CALLS)]
+        blank = _ranges(blanks)
+        many = max(min(_SCREENED_UNITS, self._subject.units // 2), self._group)
+        screened = [self._send(many) for _ in range(2)]
+        leapt = {
+            name: np.any(
+                [each.leaps(values.get(name), self._ranges) for values in screened], axis=0
+            )
+            for name, each in blank.items()
+        }
+        watched = {name: entries for name, entries in leapt.items() if entries.any()}
+        bare = self._confirm(blank, watched, in_time)
+        unsettled = [
+            name for name, at in watched.items() if (blank[name].low == blank[name].high)[at].any()
+        ]
+        beside = [name for name in blank if name not in self._subject.weight_names]
+        varying = [name for name in beside if (blank[name].low < blank[name].high).any()]
+        noisy = {} if bare else self._noisy(blanks, blank, varying)
+        return Exposed(bare, [] if bare else unsettled, noisy, self._subject.calls - before)
