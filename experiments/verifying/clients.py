@@ -28,7 +28,7 @@ class OwnModel:
 
     def __call__(self, _model: nn.Module, dataset: Any, _loss: Any) -> dict[str, Tensor]:
         model = dense_network(dataset[0][0].shape, 2)
-        model(dataset[:1][0])  # a check of the shapes, as much code makes
+        model(dataset[:1][0])  # the audit finds a model by a plain pass, and not under torch.func
         self.training(model, dataset, nn.CrossEntropyLoss())
         return model.state_dict()
 

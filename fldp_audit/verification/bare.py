@@ -1,5 +1,6 @@
 """Values that are sent without noise: a loss, a count, a buffer, or some of the weights."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,7 +15,8 @@ from fldp_audit.verification.subject import Run, Subject
 _BLANK_CALLS = 6
 _SCREENED_UNITS = 64
 _HITS = 20  # all among the calls with the canary: by chance, once in a million
-_LEVELS, _QUIET_CALLS = 10, 150  # a value of few levels might flip at random, but rarely
+_LEVELS = 10  # a value with fewer might be randomised response, which flips but rarely
+_FLIPS = 15  # that randomised response at the claimed ε would show in the quiet calls
 _PATIENCE = 40
 
 
@@ -57,12 +59,13 @@ class BareValues:
 
     Guarantee: a value is called bare only if the unit moved it `ranges` times as far as it ever
     moved without one, in 20 calls that fair coins chose, and it never did so in the others.
-    This assumes that a value which stayed put through all those others has no hidden noise.
+    This assumes that a value of many levels which stayed put in those has no hidden noise.
     """
 
     def __init__(self, subject: Subject, group: int, epsilon: float) -> None:
         self._subject, self._group = subject, group
         self._ranges = max(30, 4 * epsilon)  # Gaussian or Laplace noise so small is past the claim
+        self._quiet_calls = _FLIPS * (1 + math.exp(min(epsilon, 30)))
         self._random = np.random.default_rng()
 
     def _send(self, units: int, *, with_gradient: bool = True) -> Values:
@@ -78,12 +81,20 @@ class BareValues:
         values = subject.call(Run(), deal).values
         return values | {"which values are sent": np.array(float(hash(tuple(values))))}
 
+    def _has_many_levels(self, name: str, seen: list[bytes]) -> bool:
+        """As one unit varies, or as more of them stand out."""
+        units = range(2, min(2 * _LEVELS, self._subject.units))
+        if len(set(seen)) < _LEVELS and self._group == 1:
+            seen = [np.asarray(self._send(each).get(name, 0)).tobytes() for each in units]
+        return len(set(seen)) >= _LEVELS
+
     def _confirm(
         self, blank: dict[str, _Range], watched: dict[str, np.ndarray], in_time: Callable[[], bool]
     ) -> list[str]:
         levels: dict[str, list[bytes]] = {name: [] for name in watched}
         calls = {True: 0, False: 0}
-        while watched and (in_time() or calls[True] < _HITS):
+        coarse: set[str] = set()
+        while watched and (in_time() or calls[True] < _PATIENCE):
             is_present = bool(self._random.random() < 0.5)
             values = self._send(self._group * is_present)
             calls[is_present] += 1
@@ -97,10 +108,12 @@ class BareValues:
                 elif not is_present and value is not None:
                     blank[name].widen(value)
             shown = [name for name in watched if len(levels[name]) >= _HITS]
-            if bare := [
-                e for e in shown if len(set(levels[e])) >= _LEVELS or calls[False] >= _QUIET_CALLS
-            ]:
-                return bare
+            if shown and shown[0] not in coarse:
+                if self._has_many_levels(shown[0], levels[shown[0]]):
+                    return shown
+                coarse.add(shown[0])
+            if shown and calls[False] >= self._quiet_calls:
+                return shown
             if calls[True] >= _PATIENCE and not any(levels[name] for name in watched):
                 break
         return []

@@ -51,7 +51,8 @@ class Client(Subject):
         if not self.took_gradients:
             return (
                 "The function took no gradient of a PyTorch model on the records that it was given.",
-                "Train on `dataset`, in this process, and pass its records to the model unchanged.",
+                "Train `model` on `dataset` in this process, or give --model for a model that the"
+                " function builds.",
             )
         return super().obstacle(call)
 

@@ -36,6 +36,7 @@ class Standing:
     differences: list[str] = field(default_factory=list)
     suspicion: str | None = None  # the estimate is past the claim, but that is not yet shown
     is_well_inside: bool = False  # the canaries register, and leak clearly less than is claimed
+    is_far_below: bool = False  # the canaries have far less than the strength that is stated
     precision: float = math.inf
 
 
@@ -228,6 +229,7 @@ class SignJudge:
                 for each in tallies
                 if each.strength() >= best.strength() / 2
             )
+            standing.is_far_below = self.is_stated and best.strength(_SURELY) < 0.6
             registers = best.strength(-_SURELY) > 0
             standing.is_well_inside = (
                 not self.is_stated and registers and best.strength(_SURELY) < 1
@@ -238,11 +240,15 @@ class SignJudge:
         if self._rounds < self.claim.rounds:
             return None
         alarm, shift = self.risks.alarm, self.game.blind_shift
+
+        def blind_gain(kept: float) -> float:
+            """A canary that was not drawn gains nothing from less noise."""
+            is_sampled = self.game.mechanism.sample_rate < 1
+            return min(shift(1 / kept) / shift(1.0), 1 / kept) if is_sampled else 1 / kept
+
         found = seen.detectable_shortfall(alarm, lambda kept: 1 / kept) if seen else None
         if blind and (found is None or found > 0.3):
-            other = blind.detectable_shortfall(
-                alarm, lambda kept: min(shift(1 / kept) / shift(1.0), 1 / kept)
-            )
+            other = blind.detectable_shortfall(alarm, blind_gain)
             found = min((each for each in (found, other) if each), default=None)
         return found
 

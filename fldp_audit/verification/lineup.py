@@ -28,6 +28,17 @@ _INTERFERENCE = 0.02  # the other canaries' part of what hides one, at the claim
 _MOST_SECRETS = 128
 
 
+def _is_whole_client(subject: Subject, claim: Claim) -> bool:
+    return claim.unit == "client" and not isinstance(subject, Aggregator)
+
+
+def group_of(subject: Subject, claim: Claim) -> int:
+    """How many of the subject's records or clients the claim protects together."""
+    if _is_whole_client(subject, claim):
+        return subject.units
+    return min(claim.neighbours.group_size, subject.units)
+
+
 def implied_mechanism(claim: Claim, log: BatchLog, alpha: float) -> Mechanism | None:
     """The steps and batches that were seen, with a noise that is just too little for the claim."""
     if not (log.steps and log.all_steps_show and claim.delta and len(set(log.steps)) == 1):
@@ -55,11 +66,9 @@ class Lineup:
     ) -> None:
         self._subject, self._claim, self._noise = subject, claim, noise
         self._risks, self._calls = risks, calls
-        self.is_whole_client = claim.unit == "client" and not isinstance(subject, Aggregator)
-        self.group = (
-            subject.units
-            if self.is_whole_client
-            else min(claim.neighbours.group_size, subject.units)
+        self.is_whole_client, self.group = (
+            _is_whole_client(subject, claim),
+            group_of(subject, claim),
         )
         self.watches_steps = noise.is_in_each_step and claim.unit == "record"
         self.shares: list[tuple[Judge, float]] = []

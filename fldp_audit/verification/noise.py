@@ -41,7 +41,7 @@ def _is_gaussian(updates: Floats, subject: Subject) -> bool:
     excess, margin = _excess_kurtosis(updates[:half] - updates[half : 2 * half], subject)
     squares = np.sum((updates - updates.mean(axis=0) * (not subject.is_probe)) ** 2, axis=1)
     has_one_length = squares.std() < 0.05 * squares.mean() * np.sqrt(2 / updates.shape[1])
-    return abs(excess) <= margin and not has_one_length
+    return bool(abs(excess) <= margin and not has_one_length)
 
 
 def _steps_are_noisy(calls: list[Call]) -> bool:

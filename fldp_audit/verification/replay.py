@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import combinations
 from numbers import Integral
 from typing import Any
 from unittest.mock import patch
@@ -27,7 +28,9 @@ _SMALL_SEED = 2**24
 _UNSET_SEED = torch.Generator().initial_seed()  # the same in every process
 _GUESS = 2**31 - 1
 _HOUR = 3600
+_DATA_SETS = 10
 _REPLAYS = 4  # a random 32-bit seed is small this many times in a row once in 2^32
+FIXED_NOISE = "Every new model gets the same noise, as with a fixed seed."
 _COMPUTED = "The server can compute the noise and take it off, so no epsilon holds."
 
 
@@ -110,50 +113,84 @@ def _repeats(send: Callable[[], Floats]) -> Floats | None:
     return first if all(are_alike(first, send()) for _ in range(_REPLAYS - 1)) else None
 
 
-def _crowd(subject: Subject) -> Deal:
-    """Most units have a gradient, so that a median moves too."""
-    family = subject.families[0]
-    count = min(subject.units, family.count, 64)
-    members = np.arange(subject.units // count * count).reshape(count, -1)
-    return Deal(members, family.aims(np.arange(count)))
+def _all_differ(updates: list[Floats]) -> bool:
+    return not any(are_alike(*pair) for pair in combinations(updates, 2))
 
 
-def check_noise(subject: Subject, reload: Reloader | None) -> Check:
-    """Fails only if the noise was computed again and the update depends on the data.
+class Replay:
+    """A mechanism with few outputs repeats itself by chance, so each test also wants many that differ.
 
     `reload` gives the function as a new process would have it.
     """
 
-    def send(deal: Deal) -> Floats:
-        return subject.call(Run(), deal).updates
+    def __init__(self, subject: Subject, reload: Reloader | None) -> None:
+        self._subject, self._reload = subject, reload
+        self._random = np.random.default_rng()
+        blank = _repeats(self._send)
+        self._varies = blank is None
+        # The probe starts from zeros, so whatever it is left with is noise.
+        self.noise_is_fixed = blank is not None and bool(blank.any()) and subject.is_probe
 
-    def guessing() -> Floats:
-        with _guessing(subject.function):
-            return send(subject.blank())
+    def _send(self, deal: Deal | None = None) -> Floats:
+        return self._subject.call(Run(), deal or self._subject.blank()).updates
 
-    def reloaded() -> Floats:
-        assert reload
+    def _guessing(self) -> Floats:
+        with _guessing(self._subject.function):
+            return self._send()
+
+    def _reloaded(self) -> Floats:
+        assert self._reload
         _reseed()
-        with reload.afresh() as function, patch.object(subject, "function", function):
-            return send(subject.blank())
+        with self._reload.afresh() as function, patch.object(self._subject, "function", function):
+            return self._send()
 
-    def depends_on_data(blank: Floats) -> bool:
-        return not are_alike(send(_crowd(subject)), blank)
+    def _crowd(self) -> Deal:
+        """Most units have a gradient, so that a median moves too."""
+        units, family = self._subject.units, self._subject.families[0]
+        count = min(units, family.count, 64)
+        aims = family.aims(self._random.choice(family.count, count, replace=False))
+        members = np.arange(units // count * count).reshape(count, -1)
+        return Deal(members, aims.times(self._random.choice([-1.0, 1.0], count)))
 
-    problem = None
-    if (blank := _repeats(lambda: send(subject.blank()))) is not None:
-        if blank.any() and subject.is_probe and depends_on_data(blank):
-            problem = f"Every new model gets the same noise, as with a fixed seed. {_COMPUTED}"
-        elif _repeats(lambda: send(_crowd(subject))) is not None and depends_on_data(blank):
-            problem = "No noise is added: the same data gives the same update, so no epsilon holds."
-    elif (blank := _repeats(guessing)) is not None and blank.any():
-        problem = (
-            "The noise comes from a seed that can be guessed, such as the round or the time."
-            f" {_COMPUTED}"
+    def _is_a_function_of_the_data(self) -> bool:
+        updates = []
+        for _ in range(_DATA_SETS):
+            updates.append(self._send(crowd := self._crowd()))
+            if not are_alike(updates[-1], self._send(crowd)):
+                return False
+        return _all_differ(updates)
+
+    def _is_computed_by(self, send: Callable[[], Floats]) -> bool:
+        again = _repeats(send)
+        is_noise = again is not None and bool(again.any())
+        return is_noise and _all_differ([self._send() for _ in range(_DATA_SETS)])
+
+    def _problem(self) -> str | None:
+        if self._varies and self._is_computed_by(self._guessing):
+            return (
+                "The noise comes from a seed that can be guessed, such as the round or the time."
+                f" {_COMPUTED}"
+            )
+        if self._varies and self._reload and self._is_computed_by(self._reloaded):
+            return f"The noise is the same each time that the file is run, as with a fixed seed. {_COMPUTED}"
+        if self._varies or not self._is_a_function_of_the_data():
+            return None
+        if self.noise_is_fixed:
+            return f"{FIXED_NOISE} {_COMPUTED}"
+        how = (
+            "No noise is added"
+            if self._subject.is_probe
+            else "The noise is missing, or has a fixed seed"
         )
-    elif reload and (blank := _repeats(reloaded)) is not None and blank.any():
-        problem = f"The noise is the same each time that the file is run, as with a fixed seed. {_COMPUTED}"
-    if problem:
-        return Check("secret-noise", False, problem)
-    tried = "guessing its seeds" + " or running its file again" * bool(reload)
-    return Check("secret-noise", True, f"The noise could not be computed by {tried}.")
+        return f"{how}: the same data gives the same update, so no epsilon holds."
+
+    def check(self) -> Check | None:
+        """Fails only if what is sent was computed again. None if only the batches vary."""
+        if problem := self._problem():
+            return Check("secret-noise", False, problem)
+        tried = "guessing its seeds" + " or running its file again" * bool(self._reload)
+        return (
+            Check("secret-noise", True, f"The noise could not be computed by {tried}.")
+            if self._varies
+            else None
+        )

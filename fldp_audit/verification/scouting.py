@@ -66,7 +66,6 @@ def _twins(noise: Floats) -> Weakness | None:
     directions = replace(
         SINGLE_WEIGHTS.only(_NAME, twins),
         read=lambda updates: updates[:, twins] - slopes * updates[:, partners],
-        are_orthogonal=False,  # twins may share a partner
     )
     return Weakness(directions, _CANCELS)
 

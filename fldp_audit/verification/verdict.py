@@ -1,7 +1,5 @@
 """The verdict on a function, and what would settle one that is inconclusive."""
 
-import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from fldp_audit.findings import Verdict
@@ -25,16 +23,16 @@ class Evidence:
     obstacle: tuple[str, str] | None = None  # why no game could be played, and what to do
     suspicions: list[str] = field(default_factory=list)
     is_well_inside: bool = False
-    precision: float = math.inf
+    is_far_below: bool = False
     rounds_seen: int = 0
 
-    def take(self, standings: Iterable[Standing]) -> None:
+    def take(self, standings: list[Standing]) -> None:
         differences = []
+        self.is_far_below = standings[0].is_far_below
         for each in standings:
             differences += each.differences
             self.suspicions += [each.suspicion] if each.suspicion else []
             self.is_well_inside |= each.is_well_inside and not self.claim.mechanism
-            self.precision = min(self.precision, each.precision)
         weights = [each for each in differences if each.startswith(WEIGHS)]
         self.found.differences.extend(dict.fromkeys(e for e in differences if e not in weights[1:]))
 
@@ -51,7 +49,7 @@ def _too_weak(
         why = f"The time allowed only {evidence.rounds_seen:,} of the {claim.rounds:,} rounds of a run."
         return why, [evidence.more_time(claim.rounds / max(evidence.rounds_seen, 1)), *state_it]
     why = f"It would not have detected {demanded:.0%} of the noise missing."
-    if evidence.precision < demanded / 2:
+    if evidence.is_far_below:
         return (
             f"The canaries leak far less than is claimed. {why}",
             [

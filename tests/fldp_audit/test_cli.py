@@ -226,22 +226,18 @@ def test_the_accounting_commands(cli, tmp_path):
     assert (tmp_path / "rounds.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_verify_from_the_command_line(cli):
-    claim = (
-        "--records 1000 --rounds 20 --epsilon 2.9 --delta 1e-5 --sample-rate 0.1 --noise-multiplier"
-        " 1.1 --steps-per-round 10"
-    )
+def test_verify_from_the_command_line(cli, tmp_path):
+    claim = "--records 1000 --rounds 20 --delta 1e-5 --sample-rate 0.1 --steps-per-round 10 --seconds 0.1"
+    command = "verify", "docs/examples/opacus_client.py:update", *claim.split()
     assert (
         "fits one round"
-        in cli(
-            "verify",
-            "docs/examples/flower_client.py:update",
-            *claim.split(),
-            "--seconds",
-            1,
-            status=3,
-        ).stdout
+        in cli(*command, "--noise-multiplier", 1.1, "--epsilon", 2.9, status=3).stdout
     )
+    (schedule := tmp_path / "noise.txt").write_text("1.3\n" * 10)
+    weak = "--noise-schedule", schedule, "--epsilon", 6.4, "--must-detect", 0.01
+    found = cli(*command, *weak, "--out", tmp_path / "code.md", "--json", status=4).values
+    assert (found["verdict"], len(found["to_settle"])) == ("inconclusive", 1)
+    assert "What would settle it" in (tmp_path / "code.md").read_text()
 
 
 def test_opacus_can_use_our_accountant():

@@ -40,13 +40,6 @@ class Bets:
         right = guessed[present.reshape(-1)].sum(axis=0)
         return cls(scores.size, right, guessed.sum(axis=0) - right)
 
-    @classmethod
-    def unlucky(cls, curve: TradeOff, canaries: int) -> Self:
-        """What the best attack on that curve achieves at least, about 19 times in 20."""
-        fpr = np.geomspace(1e-3, 0.5, len(_THRESHOLDS))
-        right, wrong = canaries / 2 * curve.tpr(fpr), canaries / 2 * fpr
-        return cls(canaries, right - 1.2 * np.sqrt(right), wrong + 1.2 * np.sqrt(wrong))
-
     def refutes(self, curve: TradeOff, error: float) -> bool:
         return self.margin(curve, error) < 1
 

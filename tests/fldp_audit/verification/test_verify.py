@@ -1,78 +1,111 @@
 """An honest case raises a false alarm at most once in 1,000 runs."""
 
 import copy
+import itertools
+import random
 import runpy
+import time
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
+from flwr.clientapp.mod import LocalDpMod
+from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping, FedAvg
+from torch import nn
+from torch.nn.utils import parameters_to_vector
 from torch.utils.data import TensorDataset
 
 from fldp_audit import Refusal, assert_private, verify
-from fldp_audit.accountants import epsilon
-from fldp_audit.experiments.faults import FAULTS, ClientUpdate
-from fldp_audit.verification import referee
+from fldp_audit.experiments.verifying import clients
+from fldp_audit.experiments.verifying.cases import claim, planted, stated
+from fldp_audit.experiments.verifying.clients import Average, UpdateFilter
+from fldp_audit.experiments.verifying.dp_sgd import ClientUpdate
+from fldp_audit.flower.adapters import mod_update, strategy_aggregator
 
-HONEST = ClientUpdate(0.2, 1.0, 3)
-MECHANISM = {"sample_rate": 0.2, "noise_multiplier": 1.0, "steps_per_round": 3}
-CLAIM = {
-    "records": 600,
-    "rounds": 4,
-    "delta": 1e-5,
-    "epsilon": epsilon(sample_rate=0.2, noise_multiplier=1, steps=12, delta=1e-5),
-}
-WORDS = {
-    "noise-missing": "No noise",
-    "noise-short": "% short",
-    "noise-over-batch": "batch size",
-    "noise-skips-biases": "layers.0.bias",
-    "noise-skips-coordinate": "1 of the probe's weights",
-    "noise-same-steps": "step to step",
-    "noise-same-rounds": "round to round",
-    "noise-same-layers": "across layers",
-    "noise-same-rows": "or coordinates",
-    "noise-same-clients": "fixed seed",
-    "clip-missing": "clipping missing",
-    "clip-wide": "too wide",
-    "clip-after-mean": "after averaging",
-    "clip-per-layer": "per layer",
-    "clip-per-coordinate": "per coordinate",
-    "sampling-often": "rate of about 0.2",
-    "sampling-uneven": "not uniform",
-    "sampling-balanced": "rare classes",
-    "sampling-shuffled": "shuffle",
-    "steps-extra": "4 steps",
-    "buffers": "BatchNorm",
-}
+CASES = planted()
+HONEST = ClientUpdate(0.25, 1.0, 3)
+CLAIM = claim(0.25, 1.0, 3, 3) | {"records": 400}
+BOTH = CLAIM | stated(0.25, 1.0, 3)
+SERVER = claim(1, 1.5, 1, 2) | {"aggregator": True, "clients": 6}
+CLIENT = claim(1, 1.0, 1, 1) | {"records": 20, "unit": "client"}
 
 
-@pytest.fixture(autouse=True)
-def by_counts(monkeypatch):
-    """As if every call took 10 ms, so that a slow machine makes as many."""
-    torch.manual_seed(0)
-
-    def calls(examination, share, at_most):
-        fitting = min(share * examination.seconds / 0.01, at_most)
-        return max(int(fitting / (8 if examination.is_settled else 1)), 1)
-
-    monkeypatch.setattr(referee._Examination, "calls", calls)
+def said(found):
+    return " ".join([found.summary, *(item for _, items in found.lists() for item in items)])
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_each_fault_is_caught_and_named(fault, monkeypatch):
-    monkeypatch.setattr(
-        referee,
-        "_ENOUGH_CANARIES",
-        300_000 if fault in ("noise-short", "clip-wide", "sampling-often") else 45_000,
-    )
-    found = verify(replace(HONEST, fault=fault), **CLAIM, **MECHANISM, seconds=20)
+@pytest.mark.parametrize(
+    ("fault", "words", "cause"),
+    [
+        ("noise-missing", "no noise that could hide it", None),
+        ("noise-short", "% short", None),
+        ("noise-over-batch", "Epsilon is at least", None),
+        ("noise-skips-biases", "layers.0.bias", None),
+        ("noise-skips-coordinate", "layers.0.weight", None),
+        ("noise-same-steps", "", "step to step"),
+        ("noise-same-rounds", "", "round to round"),
+        ("noise-same-rows", "", "repeated across layers or weights"),
+        ("noise-same-clients", "", "fixed seed"),
+        ("clip-missing", "One record shows", None),
+        ("clip-after-mean", "", "after averaging"),
+        ("clip-per-layer", "", "by layer"),
+        ("sampling-often", "rate of about 0.3", None),
+        ("sampling-uneven", "Some records are drawn", None),
+        ("sampling-balanced", "rare class", None),
+        ("sampling-shuffled", "shuffle", None),
+        ("steps-extra", "4 steps", None),
+    ],
+)
+def test_each_fault_is_caught_and_only_its_own_cause_is_named(fault, words, cause):
+    found = verify(replace(HONEST, fault=fault), **BOTH, seconds=8)
     assert found.verdict == "violation"
-    assert WORDS[fault] in " ".join(found.problems)
+    assert words in said(found)
+    assert [cause in each for each in found.causes] == [True] * bool(cause)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("buffers", "running_mean"),
+        ("returns-loss", "['loss']"),
+        ("filter-half", "is at least"),
+        ("returns-counts", "class counts"),
+        ("filter-no-noise", "No noise"),
+        ("laplace-half", "Laplace"),
+        ("server-weighs", "half the rows"),
+        ("server-no-clipping", "One client shows"),
+        ("server-median", "No noise"),
+    ],
+)
+def test_other_kinds_of_fault(name, words):
+    found = verify(CASES[name].function, **CASES[name].options)
+    assert (found.verdict, words in said(found)) == ("violation", True)
+
+
+HALF = replace(HONEST, noise_multiplier=0.5)
+
+
+@pytest.mark.parametrize(
+    ("update", "options"),
+    [
+        (HALF, CLAIM),
+        (HALF, CLAIM | {"model": clients.dense_network, "data": "breast-cancer"}),
+        (clients.OwnModel(HALF), BOTH),
+        (clients.WithAdam(replace(HALF, steps=1), 3), CLAIM),
+        (Average(0.75), SERVER),
+    ],
+)
+def test_half_the_noise_is_caught_early(update, options):
+    found = verify(update, **options)
+    assert (found.verdict, found.causes) == ("violation", [])
+    assert found.calls < 600
 
 
 def transforming(model, dataset, loss_fn):
     x, y = dataset[:]
-    HONEST(model, TensorDataset(x.clamp(-5, 5), y), loss_fn)
+    HONEST(model, TensorDataset(x.clamp(-0.5, 0.5), y), loss_fn)
 
 
 def distilling(model, dataset, loss_fn):
@@ -85,53 +118,213 @@ def distilling(model, dataset, loss_fn):
             parameter.copy_(parameter.tanh().half())
 
 
+def with_one_logit(model, dataset, _):
+    HONEST(model, dataset, nn.BCEWithLogitsLoss())
+    return [each.detach().numpy() for each in model.parameters()], {"examples": len(dataset)}
+
+
 @pytest.mark.parametrize(
-    "update", [HONEST, replace(HONEST, clip_norm=0.01, learning_rate=5), transforming, distilling]
+    "update",
+    [replace(HONEST, clip_norm=0.01, learning_rate=5), transforming, distilling, with_one_logit],
 )
 def test_honest_code_passes(update):
-    found = assert_private(update, **CLAIM, **MECHANISM, seconds=1.5)
-    assert 0.6 < found.headline.epsilon_mechanism_bound / CLAIM["epsilon"] < 1.01
+    found = assert_private(update, **BOTH, seconds=0.7)
+    assert 0.6 < found.headline.epsilon_mechanism_bound / CLAIM["epsilon"] < 1
     assert found.detectable_noise_shortfall < 0.3
 
 
-@pytest.mark.parametrize("update", [lambda *_: None, replace(HONEST, noise_multiplier=8)])
-def test_code_that_hides_far_more_than_it_claims_is_inconclusive(update):
-    with pytest.raises(AssertionError, match="inconclusive"):
-        assert_private(update, **CLAIM, **MECHANISM, seconds=1)
+@pytest.mark.parametrize(
+    ("update", "options"),
+    [
+        (HONEST, CLAIM | {"seconds": 1}),
+        (HONEST, BOTH | {"model": clients.dense_network, "seconds": 1.5}),
+        (
+            UpdateFilter(1.0, "laplace"),
+            CLIENT
+            | {"epsilon": 1, "delta": 0, "noise": "laplace", "noise_multiplier": 1, "seconds": 12},
+        ),
+        (Average(1.5), SERVER | {"seconds": 8}),
+    ],
+)
+def test_honest_code_of_other_kinds_passes(update, options):
+    assert assert_private(update, **options).detectable_noise_shortfall <= 0.5
+
+
+@pytest.mark.parametrize("epsilon", [1, 5])
+def test_randomised_response_is_read_neither_as_gaussian_nor_as_bare(epsilon):
+    lying = UpdateFilter(1 / epsilon, "randomised-response")
+    found = verify(lying, **CLIENT | {"epsilon": epsilon}, seconds=3)
+    assert found.verdict != "violation"
+    assert {each.epsilon_mechanism_bound for each in found.findings} == {None}
+
+
+def test_the_stated_power_is_real():
+    shortfall = assert_private(Average(1.5), **SERVER, seconds=6).detectable_noise_shortfall
+    assert verify(Average(1.5 * (1 - shortfall)), **SERVER, seconds=6).verdict == "violation"
+    assert verify(Average(1.5 * (1 - shortfall / 5)), **SERVER, seconds=6).verdict != "violation"
+
+
+def test_a_mechanism_that_differs_is_no_violation_and_can_be_stated():
+    scheduled, loose = (
+        replace(HONEST, schedule=(1.0, 0.7, 0.5)),
+        BOTH | {"epsilon": 30, "seconds": 0.8},
+    )
+    found = verify(scheduled, **loose)
+    assert (found.verdict, found.problems, len(found.differences)) == ("inconclusive", [], 1)
+    assert "--noise-schedule" in found.to_settle[0]
+    assert_private(
+        scheduled, **loose | {"noise_multiplier": None, "noise_schedule": scheduled.schedule}
+    )
+
+
+def test_shuffling_is_held_to_what_is_proven_for_it():
+    shuffled, options = (
+        ClientUpdate(0.25, 1.0, 4, "sampling-shuffled"),
+        BOTH | {"steps_per_round": 4, "sampling": "shuffle", "seconds": 0.6},
+    )
+    assert_private(shuffled, **options | {"epsilon": 8.4})
+    assert "Claim an epsilon of 8.39" in said(verify(shuffled, **options | {"epsilon": 8.2}))
+
+
+def test_batch_norm_is_a_note_and_a_loose_claim_passes():
+    found = assert_private(UpdateFilter(3.0), **CLIENT)
+    assert "clearly less" in found.summary
+    assert found.detectable_noise_shortfall > 0.5
+    assert found.notes == []  # it returns the weights alone
+
+    def in_place(model, dataset, loss_fn):
+        change = torch.from_numpy(UpdateFilter(3.0)(model, dataset, loss_fn, 1)).float()
+        nn.utils.vector_to_parameters(change, model.parameters())
+
+    assert "BatchNorm" in assert_private(in_place, **CLIENT).notes[0]
+
+
+def _noisy(draw):
+    def aggregate(updates, sizes):
+        return Average(0.0)(updates, sizes) + torch.as_tensor(draw(len(updates[0])))
+
+    return aggregate
+
+
+def _seeding(seed, draw):
+    rounds = itertools.count()
+    return _noisy(lambda size: (seed(next(rounds)), draw(size))[1])
+
+
+HELD = torch.Generator().manual_seed(7)
 
 
 @pytest.mark.parametrize(
-    ("fault", "violates"),
-    [(None, False), ("noise-missing", True), ("noise-same-clients", True), ("buffers", True)],
+    "aggregate",
+    [
+        _seeding(torch.manual_seed, torch.randn),
+        _seeding(lambda round: np.random.seed(1000 * round + 3), np.random.randn),  # noqa: NPY002
+        _seeding(lambda round: random.seed(round), lambda n: [random.gauss() for _ in range(n)]),
+        _noisy(lambda size: np.random.default_rng(time.time_ns()).normal(size=size)),
+        _noisy(lambda size: torch.randn(size, generator=HELD)),
+    ],
 )
-def test_with_only_a_claim_nothing_is_assumed(fault, violates):
-    quieter = epsilon(sample_rate=0.2, noise_multiplier=2, steps=12, delta=1e-5)
+def test_noise_from_a_guessable_seed_is_a_violation_at_any_epsilon(aggregate):
+    assert "can be guessed" in verify(aggregate, **SERVER | {"epsilon": 1000}).problems[0]
+
+
+def test_a_seed_that_a_file_fixes_is_found_and_the_callers_is_not(tmp_path):
+    (tmp_path / "seeds_beside.py").write_text("import torch\ntorch.manual_seed(0x5DEECE66D)\n")
+    (tmp_path / "server.py").write_text(
+        "import seeds_beside\nfrom fldp_audit.experiments.verifying.clients import Average\nmean"
+        " = Average(1.5)\n"
+    )
+    assert "file is run" in verify(f"{tmp_path}/server.py:mean", **SERVER).problems[0]
+    state = torch.manual_seed(0).get_state()
+    assert not verify(Average(1.5), **SERVER, seconds=0.5).problems
+    assert torch.get_rng_state().equal(state)
+
+
+def test_all_that_is_returned_counts():
+    def with_raw_gradient(model, dataset, loss_fn):
+        x, y = dataset[:]
+        raw = parameters_to_vector(
+            torch.autograd.grad(loss_fn(model(x), y), list(model.parameters()))
+        )
+        HONEST(model, dataset, loss_fn)
+        return model.state_dict(), f"norm {raw.norm():.3f}"
+
+    assert "the returned value[1]" in verify(with_raw_gradient, **BOTH).problems[0]
+
+
+@pytest.mark.parametrize(
+    ("update", "options", "words"),
+    [
+        (lambda *_: None, CLAIM, "took no gradient"),
+        (
+            lambda model, data, loss: loss(model(data[:][0]), data[:][1]).backward(),
+            CLAIM,
+            "neither changed",
+        ),
+        (replace(HONEST, noise_multiplier=8), BOTH | {"seconds": 0.5}, "too weak"),
+        (HONEST, BOTH | {"seconds": 0.5, "must_detect": 0.02}, "--seconds"),
+        (
+            Average(1.5),
+            SERVER | {"rounds": 5000, "epsilon": 1500, "seconds": 1},
+            "of the 5,000 rounds",
+        ),
+    ],
+)
+def test_an_inconclusive_audit_says_why(update, options, words):
+    with pytest.raises(AssertionError, match=f"(?s)inconclusive.*{words}"):
+        assert_private(update, **options)
+
+
+def test_the_opacus_example():
+    update = runpy.run_path("docs/examples/opacus_client.py")["update"]
+    assert_private(
+        update,
+        records=1000,
+        rounds=20,
+        epsilon=6.4,
+        delta=1e-5,
+        seconds=0.5,
+        **stated(0.1, 1.3, 10),
+    )
+
+
+def test_flower_as_it_is(monkeypatch):
+    monkeypatch.setattr(
+        "opacus.PrivacyEngine.get_epsilon", lambda *_: 2.9
+    )  # it takes most of a call
+    example = "docs/examples/flower_client.py"
     found = verify(
-        replace(HONEST, noise_multiplier=2, fault=fault), **CLAIM | {"epsilon": quieter}, seconds=2
+        f"{example}:update", model=f"{example}:net", records=300, rounds=5, epsilon=1, delta=1e-5
     )
-    assert (found.verdict == "violation") == violates
-    assert all(each.epsilon_mechanism_bound is None for each in found.findings)
-
-
-def test_the_examples():
-    opacus, flower = (
-        runpy.run_path(f"docs/examples/{name}_client.py")["update"] for name in ("opacus", "flower")
+    assert "3 steps a round" in found.problems[0]
+    assert verify(mod_update(LocalDpMod(1.0, 0.1, 4, 1e-5)), **CLIENT).problems
+    clipping = partial(DifferentialPrivacyServerSideFixedClipping, FedAvg(), 0.5, 1.0, 12)
+    found = verify(
+        strategy_aggregator(clipping), **claim(1, 0.5, 1, 1), aggregator=True, clients=12
     )
-    stated = {
-        "records": 1000,
-        "rounds": 20,
-        "delta": 1e-5,
-        "sample_rate": 0.1,
-        "steps_per_round": 10,
-        "seconds": 0.8,
-    }
-    assert_private(opacus, epsilon=6.4, noise_multiplier=1.3, **stated)
-    (problem,) = verify(flower, epsilon=2.9, noise_multiplier=1.1, **stated).problems
-    assert "fits one round" in problem
+    assert "half the rows" in found.problems[0]
 
 
-def test_bad_calls_are_refused():
-    with pytest.raises(Refusal, match="together"):
-        verify(HONEST, **CLAIM, sample_rate=0.2)
-    with pytest.raises(Refusal, match="ZeroDivisionError"):
-        verify(lambda *_: 1 / 0, **CLAIM)
+@pytest.mark.parametrize(
+    ("update", "options", "words"),
+    [
+        (HONEST, CLAIM | {"sample_rate": 0.2}, "together"),
+        (HONEST, CLAIM | {"records": None}, "--records"),
+        (HONEST, CLAIM | {"record": 3}, "Did you mean 'records'"),
+        (HONEST, CLAIM | {"clients": 3}, "goes with --aggregator"),
+        (
+            HONEST,
+            BOTH | {"noise_multiplier": None, "noise_schedule": [1, 2]},
+            "each of the 3 steps",
+        ),
+        (HONEST, CLAIM | {"out": "report.txt"}, r"\.html"),
+        (HONEST, CLAIM | {"model": lambda: nn.Conv2d(1, 2, 3)}, "--data"),
+        (Average(1), SERVER | {"records": 5}, "does not apply"),
+        (lambda *_: 0.0, SERVER, "must return a tensor"),
+        (lambda *_: 1 / 0, CLAIM, r"ZeroDivisionError.*test_verify.py, line \d+.*1 / 0"),
+    ],
+)
+def test_bad_calls_are_refused(update, options, words):
+    with pytest.raises(Refusal, match=words):
+        verify(update, **options)
+    assert not torch.nn.modules.module._global_forward_hooks
