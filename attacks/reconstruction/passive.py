@@ -60,14 +60,18 @@ def reconstruct(problem: Problem, starts: int, steps: int) -> Guesses:
                 if problem.rows
                 else None
             )
-    rows = problem.rows
+    rows, failure = problem.rows, None
     if span:
         # Columns that are tied to each other hold the first layer's rank below the count.
         later = (algebra.span_of(problem.gradient_of(each)) for each in layers[1:-1])
         rows = max([span.rank, *(each.rank for each in later if each and not found)])
     if rows and problem.gradient.norm() > _LEFT * whole:
-        found.append(by_matching(problem, rows, span, starts, steps))
-    if not found:  # the gradient is zero
-        return Guesses(problem.domain.sample[:1], problem.likely_labels(1))
+        try:
+            found.append(by_matching(problem, rows, span, starts, steps))
+        except RuntimeError as error:  # not every layer can be vectorised, or differentiated twice
+            failure = error
+    if not found:  # or else the gradient is zero
+        return Guesses(problem.domain.sample[:1], problem.likely_labels(1), 0, failure)
     records = problem.domain.snapped(torch.cat([each.records for each in found]))
-    return Guesses(records, torch.cat([e.labels for e in found]), sum(e.exact for e in found))
+    labels = torch.cat([each.labels for each in found])
+    return Guesses(records, labels, sum(each.exact for each in found), failure)

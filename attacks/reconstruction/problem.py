@@ -18,6 +18,7 @@ class Guesses(NamedTuple):
     records: Tensor  # flat
     labels: Tensor
     exact: int = 0  # how many of them the algebra vouches for
+    failure: Exception | None = None  # of gradient matching, which left the other records unguessed
 
 
 class DenseLayer(NamedTuple):

@@ -19,7 +19,7 @@ from fldp_audit.attacks.reconstruction.problem import DenseLayer, Guesses, Probl
 
 UNITS = 1024
 _MOST_WEIGHTS = 2**23
-_FEWEST_UNITS = 8
+FEWEST_UNITS = 8
 _LADDERS = 4
 _QUIET = 1e-7  # the units' outputs, so that they change neither the model's nor the clipping
 _FAR = 1e3  # in deviations, beyond any record
@@ -30,7 +30,7 @@ _EMPTY, _SAME = 2e-5, 1e-2  # of the largest unit's gradient, and of a bin's
 def added_layer(domain: Domain, outputs: int) -> nn.Module:
     """What is left of a model when a layer is added beside it and the rest is silenced."""
     inputs = domain.sample.shape[1]
-    units = max(min(UNITS, _MOST_WEIGHTS // inputs), _FEWEST_UNITS)
+    units = max(min(UNITS, _MOST_WEIGHTS // inputs), FEWEST_UNITS)
     return nn.Sequential(
         nn.Flatten(), nn.Linear(inputs, units), nn.ReLU(), nn.Linear(units, outputs)
     )
@@ -39,7 +39,7 @@ def added_layer(domain: Domain, outputs: int) -> nn.Module:
 def trappable(problem: Problem) -> tuple[DenseLayer, DenseLayer] | None:
     """The first two dense layers, if only a ReLU is between them."""
     layers, probe = first_layers(problem), problem.domain.sample[:2]
-    if len(layers) < 2 or layers[0].module.out_features < _FEWEST_UNITS:
+    if len(layers) < 2 or layers[0].module.out_features < FEWEST_UNITS:
         return None
     is_relu = problem.inputs_of(probe)[1][1].equal(layers[0].module(probe).relu())
     return (layers[0], layers[1]) if is_relu else None

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from fldp_audit.accountants import limits
-from fldp_audit.auditing.games import Skipped
+from fldp_audit.auditing.recovery.failures import skippable
 from fldp_audit.common.arrays import Indices
 from fldp_audit.common.errors import Refusal, unknown
 from fldp_audit.common.progress import Progress, quiet
@@ -223,11 +223,9 @@ def attack(
         shift = _shift(case, rows)
         played = infer_membership(case, rows, shadows, skipped)
         played += infer_attributes(case, names, skipped)
-        try:
-            if seen:
-                played.append(reconstruct_rows(case, batch_size, local_steps))
-        except Skipped as reason:
-            skipped.append(str(reason))
+        if seen:
+            with skippable("Reconstruction", skipped):
+                played.append(reconstruct_rows(case, batch_size, local_steps, skipped))
 
     unjudged = Exposure(
         warnings=list(remarks.warnings(case, shift, fit, recording)),

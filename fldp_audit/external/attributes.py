@@ -6,6 +6,7 @@ from torch import Tensor
 from fldp_audit.attacks import Knowledge, PublicView, Shadows, View, attributes
 from fldp_audit.auditing.games import Skipped
 from fldp_audit.auditing.recovery.attributes import attribute_finding, values_among, with_label
+from fldp_audit.auditing.recovery.failures import skippable
 from fldp_audit.auditing.recovery.gain import Gain
 from fldp_audit.common.arrays import Indices
 from fldp_audit.external.case import Case, Played, p_value_of
@@ -62,6 +63,7 @@ def _by(case: Case, name: str, view: View, among: Indices) -> Played:
     )
     gain = Gain(
         success=finding.success,
+        success_interval=finding.success_interval,
         baseline=finding.baseline,
         baseline_limit=finding.baseline_limit,
         gain_interval=finding.gain_interval,
@@ -77,9 +79,7 @@ def infer_attributes(case: Case, names: list[str], skipped: list[str]) -> list[P
     for done, name in enumerate(names):
         for view, among in views:
             case.progress("Attribute inference", done, len(names), "")
-            try:
+            with skippable(f"Attribute inference by the {view.observer}", skipped):
                 found.append(_by(case, name, view, among))
-            except Skipped as reason:
-                skipped.append(str(reason))
         case.progress("Attribute inference", done + 1, len(names), "")
     return found

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fldp_audit.attacks.reconstruction import Guesses, Problem, algebra, reconstruct
@@ -17,7 +16,11 @@ from fldp_audit.auditing.recovery.marking import (
     Tally,
     known_and_others,
 )
-from fldp_audit.auditing.recovery.reconstruction import Reconstruction, reconstruction_finding
+from fldp_audit.auditing.recovery.reconstruction import (
+    Reconstruction,
+    is_attempt,
+    reconstruction_finding,
+)
 from fldp_audit.common.arrays import Indices
 from fldp_audit.external.case import Case, Played, p_value_of
 from fldp_audit.external.fields import described
@@ -30,7 +33,6 @@ _STARTS, _STEPS = 4, 200
 _MOST_WORK = 4e8  # rows times weights, of all the starts in one step
 _MOST_POOLED = 2000
 _COUNTABLE = 0.7  # of the rank that many rows reach, which varies with their rare categories
-_EQUAL = 0.02  # the most distance of a copy, in the rows' deviations
 
 
 @dataclass
@@ -41,6 +43,7 @@ class _Game:
     batch_size: int | None
     steps: int
     tally: Tally
+    skipped: list[str]
     plain: list[Mark] = field(default_factory=list)
     searches: int = 0
     copies: set[int] = field(default_factory=set)  # members that the algebra gave back
@@ -91,51 +94,38 @@ class _Game:
     def _solved(self, problem: Problem) -> Guesses:
         starts = int(np.clip(_MOST_WORK / (problem.rows * len(problem.weights)), 1, _STARTS))
         guesses = reconstruct(problem, starts, _STEPS)
-        self.searches += guesses.exact < len(guesses.records)
+        self.searches += guesses.exact < len(guesses.records) and not guesses.failure
         return guesses
 
-    def _copies(self, members: Indices, guesses: Guesses) -> dict[int, int]:
-        """For each member that a guess equals for which the algebra vouches, that guess's place."""
-        exact = guesses.records[: guesses.exact]
-        if not len(exact):
-            return {}
-        distances = torch.cdist(exact.double(), self.marker.records(members).double())
-        nearest = members[distances.argmin(dim=1).numpy()]
-        records, reach = self.marker.records(nearest), self.marker.domain.sample.std(dim=0).norm()
-        is_copy = self.marker.right(records, exact).all(dim=2).diagonal()
-        is_copy = is_copy & ((records - exact).norm(dim=1) <= _EQUAL * reach)
-        if 2 * is_copy.sum() < len(exact):  # the rows are other people's, and a few have a double
-            return {}
-        return {int(nearest[at]): at for at in np.flatnonzero(is_copy).tolist()}
-
     def attack(self, update: Update) -> bool:
-        """Whether it was small enough, and its client has non-members to compare with."""
+        """Whether it could be attacked, and its client has non-members to compare with."""
         case, marker = self.case, self.marker
         members = np.flatnonzero(case.tables.is_member & (case.client_of == case.sender_of(update)))
         members = members if update.rows is None else update.rows
         strangers = marker.strangers_to(members)
         if not len(strangers) or not (problem := self._problem(update, len(members))):
             return False
-        guesses = self._solved(problem)
-        copies = self._copies(members, guesses)
+        if not is_attempt(guesses := self._solved(problem), self.skipped):
+            return False
+        copies = marker.copies(members, guesses)
         self.copies |= copies.keys()
         self.is_selected |= update.rows is not None or len(members) > problem.rows
         if len(members) == problem.rows:
             rows = marker.some_of(members)
-            self.tally.add(rows, guesses, strangers)
+            self.tally.add(rows, guesses)
             if case.claim:
                 gradient = self._gradient(update.before, members)
                 plain = replace(problem, weights=update.before, gradient=gradient, is_scaled=False)
-                self.plain += marker.marks(rows, self._solved(plain))
+                if is_attempt(found := self._solved(plain), self.skipped):
+                    self.plain += marker.marks(rows, found)
             return True
         is_copy = np.isin(np.arange(len(guesses.records)), list(copies.values()))
         if copies:
-            rows = np.array(list(copies))[: len(strangers)]
-            self.tally.add(rows, _part(guesses, is_copy), strangers)
+            self.tally.add(marker.some_of(np.array(list(copies))), _part(guesses, is_copy))
         if not is_copy.all():
             # More rows would pair better, so the pool of members is no larger than that of strangers.
             pool = case.random.permutation(members)[: min(len(strangers), _MOST_POOLED)]
-            self.tally.add(pool, _part(guesses, ~is_copy), strangers, is_pool=True)
+            self.tally.add(pool, _part(guesses, ~is_copy), is_pool=True)
             self.pooled += 1
         return True
 
@@ -144,7 +134,7 @@ def _part(guesses: Guesses, which: np.ndarray) -> Guesses:
     return Guesses(guesses.records[which], guesses.labels[which])
 
 
-def _game(case: Case, batch_size: int | None, steps: int) -> _Game:
+def _game(case: Case, batch_size: int | None, steps: int, skipped: list[str]) -> _Game:
     if case.model.model.takes_whole:
         raise Skipped("The model takes whole numbers, such as tokens, which reconstruction cannot.")
     if len(case.overlap.outsiders) < FEWEST_OUTSIDERS:
@@ -159,21 +149,21 @@ def _game(case: Case, batch_size: int | None, steps: int) -> _Game:
     )
     known, others = known_and_others(case.overlap.outsiders, case.random)
     marker = Marker(rows, known, others, case.random)
-    return _Game(case, marker, known, batch_size, steps, Tally(marker))
+    return _Game(case, marker, known, batch_size, steps, Tally(marker), skipped)
 
 
-def reconstruct_rows(case: Case, batch_size: int | None, steps: int) -> Played:
+def reconstruct_rows(case: Case, batch_size: int | None, steps: int, skipped: list[str]) -> Played:
     """From the earliest updates. May raise `Skipped`."""
-    game, attacked, claim = _game(case, batch_size, steps), 0, case.claim
+    notes = len(skipped)
+    game, attacked, claim = _game(case, batch_size, steps, skipped), 0, case.claim
     for update in (each for each in case.updates if each.change.any()):
         if attacked == _MOST_UPDATES or game.searches >= _MOST_SEARCHES:
             break
         case.progress("Reconstruction", attacked, _MOST_UPDATES, "")
-        try:
-            attacked += game.attack(update)
-        except (RuntimeError, NotImplementedError) as failure:  # not every layer can be vectorised
-            raise Skipped(f"Reconstruction does not work on this model: {failure}") from failure
+        attacked += game.attack(update)
     case.progress("Reconstruction", _MOST_UPDATES, _MOST_UPDATES, "")
+    if not attacked and len(skipped) > notes:
+        raise Skipped("No update was reconstructed.")
     if not attacked:
         raise Skipped(
             f"No update was reconstructed: each seems to mix over {_MOST_ROWS} rows, or its client"
@@ -181,8 +171,6 @@ def reconstruct_rows(case: Case, batch_size: int | None, steps: int) -> Played:
             " --local-steps."
         )
     source = f"{counted(attacked, 'update')} of the first rounds."
-    if game.copies:
-        source += f" The algebra gave back {counted(len(game.copies), 'member')} in every value."
     if game.pooled:
         source += (
             f" For {game.pooled} of the updates it is not known which members they hold. Their guesses"
@@ -197,11 +185,12 @@ def reconstruct_rows(case: Case, batch_size: int | None, steps: int) -> Played:
         "server",
         task=case.model.task,
         source=source,
+        exact=len(game.copies),
         claimed_epsilon=case.claimed_epsilon,
         # A claim may rest on sampling, which hides nothing of a row that is known to have been drawn.
         allowed=lambda chance: (
             float(claim.allowed(chance)) if claim and not game.is_selected else 1.0
         ),
     )
-    p_value = len(MEASURES) * min(p_value_of(tally.gain_over_strangers(e)) for e in MEASURES)
+    p_value = len(MEASURES) * min(p_value_of(tally.gain(e)) for e in MEASURES)
     return Played(finding, min(p_value, 1.0), is_proof=bool(game.copies))

@@ -18,13 +18,17 @@ class AttributeFinding(RecoveryFinding):
     commonest: float  # the share of the commonest of them
 
     @classmethod
-    def _table(cls, findings: Sequence[Self], title: str | None = None) -> Table:
+    def _results(cls, findings: Sequence[Self], title: str | None = None) -> Iterator[Block]:
         rows = [[each.column, each.observer, *each.cells()] for each in findings]
-        return Table(["Column", "Observer", *COLUMNS], rows, 2, title)
+        yield Table(["Column", "Observer", *COLUMNS], rows, 2, title)
+        for each in (each for each in findings if each.beyond_allowed):
+            yield Paragraph(
+                f"{each.column}, by the {each.observer}: {each.beyond_allowed}", small=True
+            )
 
     @classmethod
     def in_terminal(cls, findings: Sequence[Self]) -> Iterator[Block]:
-        yield cls._table(findings, "Attribute inference on real rows")
+        yield from cls._results(findings, "Attribute inference on real rows")
 
     @classmethod
     def in_report(cls, findings: Sequence[Self], context: Context) -> Iterator[Block]:
@@ -35,4 +39,4 @@ class AttributeFinding(RecoveryFinding):
             " what the other columns tell of anyone, which no guarantee limits. Only the gap between"
             " the two comes from being in the data. A number counts as right within its quarter of the rows."
         )
-        yield cls._table(findings)
+        yield from cls._results(findings)

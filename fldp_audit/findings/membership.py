@@ -7,6 +7,7 @@ from typing import Literal, Self
 
 from fldp_audit.common.serial import tag
 from fldp_audit.findings.base import Context, Finding, Interval
+from fldp_audit.findings.limits import beyond_limit
 from fldp_audit.presentation.blocks import Block, Figures, Heading, Paragraph, Table
 from fldp_audit.presentation.rounding import percent
 from fldp_audit.study import Observer
@@ -81,17 +82,7 @@ class MembershipFinding(Finding):
             text += ", which is within chance"
             if self.auc_interval and self.auc_interval[0] > 0.5:
                 text += ", though it beats guessing if more false accusations are allowed"
-        if 100 * rate.interval[0] > limit:
-            return (
-                f"{text}. That whole range is above the limit. The best of many attacks can be so"
-                " lucky, but have it looked into"
-            )
-        if found > limit:
-            return (
-                f"{text}. That does not contradict the limit: a count on few rows is rough, and its"
-                " range includes the limit"
-            )
-        return text
+        return ". ".join(filter(None, (text, beyond_limit(found, 100 * rate.interval[0], limit))))
 
     @classmethod
     def in_terminal(cls, findings: Sequence[Self]) -> Iterator[Block]:

@@ -37,7 +37,7 @@ def _allowed(finding: RecoveryFinding) -> str:
     most = how_often(finding.allowed)
     if most == NO_LIMIT:
         return "No bound limits this test."
-    return f"For this test and its baseline, the bound is {most}."
+    return f"For this test and its baseline, the bound is {most}. {finding.beyond_allowed}".rstrip()
 
 
 def _attributes(run: RunReport) -> Iterator[str]:

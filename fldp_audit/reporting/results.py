@@ -31,27 +31,31 @@ def who(run: RunReport, observer: Observer) -> str:
     return "another site" if observer == "client" else f"the {observer}"
 
 
-def _meaning(*, is_chance: bool) -> str:
-    return "which is within chance" if is_chance else "which is a leak"
+_MEANINGS = {
+    "a leak": "which is a leak",
+    "chance": "which is within chance",
+    "too few rows": "but the rows are too few to tell a leak from luck",
+}
 
 
 def reconstruction(run: RunReport, finding: ReconstructionFinding) -> str:
     how = ", by crafting the model in a simulation," * finding.is_active
-    meaning = _meaning(is_chance=finding.is_chance)
-    if finding.gain_interval[0] <= 0 and not finding.is_chance:
-        meaning = f"but its guesses fit the real rows better than others, {meaning}"
-    what = "the values in the rows" if finding.columns else "the records"
+    end = f", {_MEANINGS[finding.result]}."
+    if finding.gain_interval[0] <= 0 and finding.exact:
+        end = f". {finding.exactly[:-1]}{end}"
+    elif finding.gain_interval[0] <= 0 and not finding.is_chance:
+        end = f", but its guesses fit the real rows better than others{end}"
     return (
-        f"{who(run, finding.observer).capitalize()}{how} rebuilt {finding.success:.0%} of {what}"
-        f" attacked, against {finding.baseline:.0%} by guessing, {meaning}."
-    )
+        f"{who(run, finding.observer).capitalize()}{how} rebuilt {finding.success:.0%} of"
+        f" {finding.what} attacked, against {finding.baseline:.0%} by guessing{end} {finding.caveat}"
+    ).rstrip()
 
 
 def attribute(run: RunReport, finding: AttributeFinding) -> str:
     return (
         f"{who(run, finding.observer).capitalize()} inferred the column {finding.column} for"
         f" {finding.success:.0%} of members, against {finding.baseline:.0%} of non-members,"
-        f" {_meaning(is_chance=finding.is_chance)}."
+        f" {_MEANINGS[finding.result]}."
     )
 
 
@@ -60,5 +64,5 @@ def site_property(run: RunReport, finding: PropertyFinding) -> str:
     return (
         f"Asked which of two sites had {leak.low:.0%} of {leak.group} and which {leak.high:.0%},"
         f" {who(run, finding.observer)} was right {finding.auc:.0%} of the time, against 50% by"
-        f" guessing, {_meaning(is_chance=is_chance)}."
+        f" guessing, {_MEANINGS['chance' if is_chance else 'a leak']}."
     )

@@ -11,10 +11,12 @@ from torch import nn
 
 import fldp_audit
 from fldp_audit import Refusal
-from fldp_audit.attacks.reconstruction import Domain, Problem, reconstruct
+from fldp_audit.attacks.reconstruction import Domain, Guesses, Problem, reconstruct
 from fldp_audit.attacks.reconstruction.matching import by_matching
 from fldp_audit.attacks.reconstruction.traps import Traps, added_layer, trappable
 from fldp_audit.auditing.recovery.gain import gain
+from fldp_audit.auditing.recovery.marking import Mark, Marker, RealRows, Tally
+from fldp_audit.data.dataset import Categories, Dataset
 from fldp_audit.engine import Trainer, trainer
 from fldp_audit.privacy import risks
 from fldp_audit.schema import Classification, Encoding, Regression
@@ -155,6 +157,83 @@ def test_the_real_runs_rows_come_back_and_stay_confidential(table, tmp_path):
         tmp_path, data=table, model=network, observer="server", **asked
     ).findings[0]
     assert (replayed.success, "anew" in replayed.source) == (1, True)
+
+
+def hard_sigmoid(shape, outputs):
+    return nn.Sequential(nn.Linear(shape[0], 32), nn.Hardsigmoid(), nn.Linear(32, outputs))
+
+
+def test_what_the_algebra_finds_is_kept_where_matching_fails_and_one_row_is_a_leak(table, tmp_path):
+    asked = {"attack": ["reconstruction", "trap-weights"], "audit_seconds": 5}
+    options = {"no_privacy": True, "model": hard_sigmoid, "batch_size": 1, "rounds": 3}
+    audit = audited(table, tmp_path, asked, **options)
+    found = audit.findings[0]
+    assert (0 < found.exact <= found.trials < 10, found.result) == (True, "a leak")
+    for words in "Gradient matching does not work on this model (derivative", "has a bias":
+        assert sum(words in each for each in audit.skipped) == 1
+
+
+def test_an_attack_that_fails_on_the_model_leaves_the_others(table, tmp_path, monkeypatch):
+    def fail(*_):
+        raise IndexError("No such thing.")
+
+    monkeypatch.setattr("fldp_audit.attacks.attributes.alignment", fail)
+    monkeypatch.setattr(Traps, "read", fail)
+    asked = {"attack": "trap-layer", "sensitive": "secret"}
+    audit = audited(table, tmp_path, asked, no_privacy=True)
+    assert [(each.attack, each.observer) for each in audit.findings] == [("attribute", "public")]
+    assert sum("does not work on this model (No such thing)" in e for e in audit.skipped) == 3
+
+
+def test_a_cell_is_right_only_if_the_inputs_tell_it(table, tmp_path):
+    place = np.arange(len(table))
+    data = table[["x0", "x1", "label"]].assign(
+        postcode=[f"PC{each % 300}" for each in place],
+        smoker=np.array(["yes", "no", None])[place % 3],
+        clipped=1000.0 * (place % 7 + 1),
+        note="a slight cough and some fever",
+    )
+    options = {"keep": "postcode", "text": "note", "columns": {"clipped": {"range": [0, 1]}}}
+    options |= {"epsilon": 3, "trust": "central", "batch_size": 8}
+    (found,) = audited(data, tmp_path, ACTIVE, **options).findings
+    assert (found.whole, found.exact > 9, found.unexamined) == (0, True, ["note"])
+    assert found.success < 0.7
+    for example in found.examples:
+        original, recovered = example.original.cells, example.recovered.cells
+        assert recovered[2].startswith("one of ")
+        assert example.recovered.right == [a == b for a, b in zip(original, recovered, strict=True)]
+    assert any(e.recovered.cells[3] == "missing" for e in found.examples)
+
+
+def test_features_are_not_called_records_and_an_event_can_be_sensitive(table, tmp_path):
+    texts = table[["label"]][:150].assign(
+        note=[f"seen on day{e % 50} in bed{e % 7}" for e in range(150)]
+    )
+    (found,) = audited(texts, tmp_path / "text", ACTIVE, no_privacy=True, text="note").findings
+    assert (found.of_features, found.examples) == (True, [])
+
+    times = table[["x0", "x1"]].assign(died=(table.x0 > 50).astype(int))
+    options = {"no_privacy": True, "task": "survival", "label": "x1", "event": "died"}
+    asked = {"attack": "attribute", "sensitive": "died", "observer": "public"}
+    (found,) = audited(times, tmp_path / "times", asked, **options).findings
+    assert (found.column, found.values, found.baseline > 0.85) == ("died", 2, True)
+
+
+def test_sites_that_differ_in_size_and_spread_make_no_leak():
+    """The guesses fit every row of the small site and none of the large one, so no luck is involved."""
+    random, sites = np.random.default_rng(0), np.repeat([0, 1], [100, 2000])
+    values = torch.tensor(random.normal(size=(len(sites), 30)) * (0.01 + sites[:, None])).float()
+    labels, place = torch.zeros(len(sites)), np.arange(len(sites))
+    dataset = Dataset(Categories(sites, [], []))
+    rows = RealRows(dataset, Encoding(), lambda e: (values[e], labels[e]), sites, place)
+    marker = Marker(rows, place[::4], place[1::4], random)
+    tally, members = Tally(marker), np.concatenate([place[sites == k][2:96:4] for k in (0, 1)])
+    tally.add(marker.some_of(members), Guesses(torch.zeros(48, 30), labels[:48]))
+    found = tally.gain(Mark.share_right)
+    assert (found["success"], found["baseline"]) == pytest.approx((0.5, 0.5))
+    assert not tally.favours_members(Mark.share_right)
+    tally.strangers = [each._replace(right=0 * each.right) for each in tally.strangers]
+    assert not tally.favours_members(Mark.share_right)  # unrelated rows do about as well
 
 
 ACTIVE = {"attack": "trap-layer", "observer": "server"}

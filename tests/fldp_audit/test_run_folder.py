@@ -271,7 +271,7 @@ def test_a_round_with_too_many_dropouts_is_neither_released_nor_charged(tmp_path
         dropout_rate=0.15,
     )
     assert 0 < run.guarantees[0].steps < 20
-    assert len(list(run.folder.glob("private/rounds/*"))) == run.guarantees[0].steps
+    assert len(list(run.folder.glob("private/rounds/[0-9]*"))) == run.guarantees[0].steps
 
 
 def test_a_later_format_is_refused(finished):

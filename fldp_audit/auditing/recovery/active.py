@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from fldp_audit.attacks.reconstruction import Problem
-from fldp_audit.attacks.reconstruction.traps import Traps, added_layer, trappable
-from fldp_audit.auditing.games import Allowance, Result
+from fldp_audit.attacks.reconstruction.traps import FEWEST_UNITS, Traps, added_layer, trappable
+from fldp_audit.auditing.games import Allowance, Result, Skipped
 from fldp_audit.auditing.owned_run import OwnedRun, RealRowGame
+from fldp_audit.auditing.recovery.failures import skippable
 from fldp_audit.auditing.recovery.marking import RunMarker
 from fldp_audit.auditing.recovery.reconstruction import Attempt, judged
 from fldp_audit.auditing.recovery.targets import plain_gradient
@@ -20,6 +21,7 @@ from fldp_audit.data.dataset import Dataset
 from fldp_audit.engine import Cohort, Trainer
 from fldp_audit.engine.threads import torch_seeded
 from fldp_audit.federation.exhibits import BatchLog
+from fldp_audit.findings import ReconstructionFinding
 from fldp_audit.presentation.plain_text import counted
 from fldp_audit.sites.local_training import LocalTraining
 
@@ -109,9 +111,29 @@ class ActiveServer(RealRowGame):
                     traps.read(plain) if run.plan.mechanism.clip_norm else None,
                 )
 
+    def _trapped(
+        self, marker: RunMarker, attack: str, trainer: Trainer, allowance: Allowance
+    ) -> ReconstructionFinding:
+        run, weights = marker.run, trainer.layout.weights_of(trainer.model).cpu()
+        blank = Problem(trainer.model, run.task, marker.domain, weights, weights, 1, True)
+        if not (layers := trappable(blank)):
+            raise Skipped(
+                "The active server could set no traps in the model's own weights. For that it must"
+                f" begin with a dense layer that has a bias and at least {FEWEST_UNITS} units, a ReLU"
+                " and another dense layer, and neither layer may be frozen."
+            )
+        through = " through a sum" * (not run.plan.trust.server_sees_updates)
+        how = f"{through}, with {layers[0].module.out_features:,} trap units"
+        return judged(
+            marker,
+            self._attempts(marker, trainer, blank, allowance),
+            attack,
+            "server",
+            lambda updates: f"{counted(updates, 'step')} played after training{how}.",
+        )
+
     def play(self, run: OwnedRun, allowance: Allowance) -> Result:
         result, marker, own = Result(), RunMarker(run), run.trainer
-        through = " through a sum" * (not run.plan.trust.server_sees_updates)
         with torch_seeded(run.plan.seed):
             added = Trainer(
                 added_layer(marker.domain, own.outputs).to(run.final.device),
@@ -122,24 +144,6 @@ class ActiveServer(RealRowGame):
             )
             for attack in self._attacks:
                 trainer = added if attack == _ADDED else own
-                weights = trainer.layout.weights_of(trainer.model).cpu()
-                blank = Problem(trainer.model, run.task, marker.domain, weights, weights, 1, True)
-                if not (layers := trappable(blank)):
-                    result.skipped.append(
-                        "The model does not begin with a dense layer and a ReLU, so the active"
-                        " server could set no traps in its own weights."
-                    )
-                    continue
-                how = f"{through}, with {layers[0].module.out_features:,} trap units"
-                result.findings.append(
-                    judged(
-                        marker,
-                        self._attempts(marker, trainer, blank, allowance),
-                        attack,
-                        "server",
-                        lambda updates, how=how: (
-                            f"{counted(updates, 'step')} played after training{how}."
-                        ),  # type: ignore[misc]
-                    )
-                )
+                with skippable(f"The active server's {attack}", result.skipped):
+                    result.findings.append(self._trapped(marker, attack, trainer, allowance))
         return result

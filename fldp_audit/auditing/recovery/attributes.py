@@ -14,6 +14,7 @@ from fldp_audit.attacks.views import coalition_of, view_of
 from fldp_audit.auditing.games import Allowance, Result, Skipped
 from fldp_audit.auditing.membership import pick_candidates
 from fldp_audit.auditing.owned_run import OwnedRun, RealRowGame
+from fldp_audit.auditing.recovery.failures import skippable
 from fldp_audit.auditing.recovery.gain import gain
 from fldp_audit.auditing.shadow_models import Candidates
 from fldp_audit.common.arrays import Floats, Indices, Mask
@@ -34,7 +35,8 @@ _WORK = 6  # of aligning one variant with one round, in records of a step
 
 def find_column(dataset: Dataset, wanted: str) -> str:
     """As the data spells it."""
-    names = {name_key(each): each for each in (*dataset.columns, dataset.label_name)}
+    labels = dataset.label_name, dataset.event_name or dataset.label_name
+    names = {name_key(each): each for each in (*dataset.columns, *labels)}
     if name_key(wanted) not in names:
         if name_key(wanted) in map(name_key, dataset.roles):
             raise Refusal(
@@ -68,7 +70,7 @@ def values_among(own: np.ndarray, *, is_number: bool) -> tuple[Indices, Indices]
 def _values(dataset: Dataset, name: str, rows: Indices) -> tuple[Indices, Indices]:
     column = (
         dataset.labels
-        if name == dataset.label_name and not dataset.targets
+        if name == (dataset.event_name if dataset.targets else dataset.label_name)
         else dataset.counted(name)
     )
     if isinstance(column, Categories):
@@ -126,8 +128,16 @@ def _puzzle(run: OwnedRun, name: str, candidates: Candidates) -> _Puzzle:
     features, labels = run.take(candidates.rows)
     known, values = features.flatten(1).clone(), len(donors)
     variants, their_labels = (each.repeat_interleave(values, dim=0) for each in (features, labels))
-    if name == run.holdings.dataset.label_name:
-        their_labels = labels[donors].repeat(len(labels))
+    dataset, given = run.holdings.dataset, labels[donors].repeat(len(labels))
+    # A survival label holds two columns: its size is the time, and its sign the event.
+    if name == dataset.event_name:
+        their_labels = their_labels.copysign(given)
+        known = with_label(known, labels.abs(), run.task)
+    elif name == dataset.label_name and dataset.event_name:
+        their_labels = given.copysign(their_labels)
+        known = with_label(known, labels.sign(), run.task)
+    elif name == dataset.label_name:
+        their_labels = given
     else:
         (inputs,) = (
             e.inputs for e in Domain(run.encoding, features.cpu()).fields if e.code.name == name
@@ -183,22 +193,23 @@ class AttributeInference(RealRowGame):
                     "Attribute inference by a client needs more held-out rows at the other clients."
                 )
                 continue
-            seen = attributes.signals(view_of(observer, run.plan, run.final, rounds), variants)
-            own, is_member = truth[judged], candidates.is_member[judged]
-            guesses = attributes.guesses(
-                prior[judged], seen.reshape(len(truth), values, -1)[judged], own, is_member
-            )
-            finding = attribute_finding(
-                name,
-                observer,
-                guesses,
-                own,
-                is_member,
-                values=values,
-                claimed_epsilon=run.ledger.worst_guarantee(observer).epsilon,
-                allowed=partial(most_inferred, run.ledger, observer),
-            )
-            result.findings.append(finding)
+            with skippable(f"Attribute inference by the {observer}", result.skipped):
+                seen = attributes.signals(view_of(observer, run.plan, run.final, rounds), variants)
+                own, is_member = truth[judged], candidates.is_member[judged]
+                guesses = attributes.guesses(
+                    prior[judged], seen.reshape(len(truth), values, -1)[judged], own, is_member
+                )
+                finding = attribute_finding(
+                    name,
+                    observer,
+                    guesses,
+                    own,
+                    is_member,
+                    values=values,
+                    claimed_epsilon=run.ledger.worst_guarantee(observer).epsilon,
+                    allowed=partial(most_inferred, run.ledger, observer),
+                )
+                result.findings.append(finding)
         return result
 
     def play(self, run: OwnedRun, allowance: Allowance) -> Result:
@@ -209,11 +220,9 @@ class AttributeInference(RealRowGame):
         result = Result()
         for done, name in enumerate(names if observers else []):
             allowance.progress("Attribute inference", done, len(names), "")
-            try:
+            with skippable("Attribute inference", result.skipped):
                 if done and allowance.is_long_over:
                     raise Skipped(f"--audit-seconds ran out before the column {name} was inferred.")
                 result.add(self._column(run, name, observers, allowance.seconds / len(names)))
-            except Skipped as reason:
-                result.skipped.append(str(reason))
         allowance.progress("Attribute inference", len(names), len(names), "")
         return result

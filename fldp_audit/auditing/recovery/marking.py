@@ -15,15 +15,16 @@ from torch.nn.functional import normalize
 from fldp_audit.attacks.reconstruction import Domain, Guesses
 from fldp_audit.auditing.games import Skipped
 from fldp_audit.auditing.owned_run import OwnedRun
+from fldp_audit.auditing.recovery.cells import cells_of, extremes
 from fldp_audit.auditing.recovery.gain import Gain, gain
 from fldp_audit.common.arrays import Floats, Indices
 from fldp_audit.data.dataset import Dataset
 from fldp_audit.schema import Encoding
 
-TOLERANCE = 0.319  # in standard deviations, as in TabLeak
 DECIBELS = 30
 FEWEST_OUTSIDERS = 15
-_MOST_KNOWN, _MOST_MARKED = 2000, 256
+_MOST_KNOWN, _MOST_MARKED, _MOST_LOOKED_UP = 2000, 256, 20_000
+_EQUAL = 0.02  # the most distance of a copy, in the rows' deviations
 _MARGIN = 0.2  # of an interval, since several measures are tried
 _DRAWS = 4  # of each baseline
 
@@ -75,43 +76,54 @@ class Marker:
         self.rows, self.random = rows, random
         self.domain = Domain(rows.encoding, rows.take(known[:_MOST_KNOWN])[0].cpu())
         self._others, self._client_of = others, rows.client_of
-        spread = self.records(np.arange(0, count := len(rows.client_of), count // 20_000 + 1))
-        self._tolerances = TOLERANCE * spread.std(dim=0) + 1e-4 * self.domain.scale
-        plain = self.domain.unscaled(spread)
-        self._most_error = float((plain.max() - plain.min()) * self.domain.scale) * 10 ** (
-            -DECIBELS / 20
-        )
+        fields, count = self.domain.fields, len(rows.client_of)
+        columns = [rows.dataset.counted(each.code.name) for each in fields]
+        ends = np.array([row for each in columns for row in extremes(each)], dtype=np.int64)
+        spread = np.union1d(np.arange(0, count, count // _MOST_LOOKED_UP + 1), ends)
+        plain = self.plain(self.records(spread))
+        self.cells = [cells_of(*each, spread, plain) for each in zip(fields, columns, strict=True)]
+        self.low, self.high = float(plain.min()), float(plain.max())
+        self._most_error = (self.high - self.low) * self.domain.scale * 10 ** (-DECIBELS / 20)
 
     def records(self, rows: Indices) -> Tensor:
         return self.rows.take(rows)[0].flatten(1).cpu()
 
-    def right(self, records: Tensor, guesses: Tensor) -> Tensor:
-        """(records, guesses, columns). An image or an array counts as one column."""
-        if not self.domain.fields:
+    def plain(self, records: Tensor) -> np.ndarray:
+        return np.asarray(np.nan_to_num(self.domain.unscaled(records).numpy()))
+
+    def _right(self, records: Tensor, guesses: Tensor, rows: Indices | None = None) -> Tensor:
+        """(records, guesses, columns). An image or an array counts as one column.
+
+        With the records' `rows`, a guess must give their own cells, and not only what their inputs tell.
+        """
+        if not self.cells:
             distances = torch.cdist(records.double(), guesses.double()) / records.shape[1] ** 0.5
             return torch.le(distances, self._most_error)[:, :, None]
-        plain, found = [self.domain.unscaled(each) for each in (records, guesses)], []
-        for each in self.domain.fields:
-            ours, theirs = (own[:, each.inputs] for own in plain)
-            if each.is_category:
-                found.append(ours.argmax(dim=1)[:, None] == theirs.argmax(dim=1))
-                continue
-            tolerance = self._tolerances[each.inputs.start] / self.domain.scale
-            is_near = (ours[:, :1] - theirs[:, 0]).abs() <= tolerance
-            if each.code.kind == "yes/no":
-                is_near = (ours[:, :1] - theirs[:, 0].round()).abs() < 0.5
-            if each.code.flags_missing:
-                is_missing, seems_missing = ours[:, 1:2] > 0.5, theirs[:, 1] > 0.5
-                is_near = torch.where(
-                    is_missing | seems_missing, is_missing & seems_missing, is_near
-                )
-            found.append(is_near)
-        return torch.stack(found, dim=2)
+        ours, theirs = self.plain(records), self.plain(guesses)
+        found = [
+            each.agree(each.read(ours) if rows is None else each.own(rows), each.read(theirs))
+            for each in self.cells
+        ]
+        return torch.from_numpy(np.stack(found, axis=2))
+
+    def copies(self, members: Indices, guesses: Guesses) -> dict[int, int]:
+        """For each member that a guess equals for which the algebra vouches, that guess's place."""
+        exact = guesses.records[: guesses.exact]
+        if not len(exact):
+            return {}
+        distances = torch.cdist(exact.double(), self.records(members).double())
+        nearest = members[distances.argmin(dim=1).numpy()]
+        records, reach = self.records(nearest), self.domain.sample.std(dim=0).norm()
+        is_copy = self._right(records, exact).all(dim=2).diagonal()
+        is_copy = is_copy & ((records - exact).norm(dim=1) <= _EQUAL * reach)
+        if 2 * is_copy.sum() < len(exact):  # the rows are other people's, and a few have a double
+            return {}
+        return {int(nearest[at]): at for at in np.flatnonzero(is_copy).tolist()}
 
     def marks(self, rows: Indices, guesses: Guesses) -> list[Mark]:
         """Under the pairing that gets the most right."""
         records, labels = self.records(rows), self.rows.take(rows)[1].cpu()
-        right = self.right(records, guesses.records)
+        right = self._right(records, guesses.records, rows)
         distances = torch.cdist(records, guesses.records).nan_to_num(1e30, 1e30).double()
         # Distance only breaks ties.
         worth = right.sum(dim=2) - distances / (distances + distances.median() + 1e-30) / (
@@ -139,8 +151,21 @@ class Marker:
         return self._others[np.isin(self._client_of[self._others], self._client_of[rows])]
 
     def some_of(self, rows: Indices) -> Indices:
-        """Fewer rows pair better, so no more are marked than their baseline has."""
-        return self.random.permutation(rows)[: min(len(self.strangers_to(rows)), _MOST_MARKED)]
+        """Fewer rows pair better, so no more of a site's are marked than it has for their baseline."""
+        rows = self.random.permutation(rows)
+        sites, is_kept = self._client_of[rows], np.zeros(len(rows), bool)
+        for site in np.unique(sites):
+            own = np.flatnonzero(sites == site)
+            is_kept[own[: len(self.strangers_to(rows[own]))]] = True
+        return rows[is_kept][:_MOST_MARKED]
+
+    def stand_ins(self, rows: Indices) -> Indices:
+        """A held-out row of the same site for each, and none twice while there are others."""
+        sites, found = self._client_of[rows], np.empty_like(rows)
+        for site in np.unique(sites):
+            own = np.flatnonzero(sites == site)
+            found[own] = np.resize(self.random.permutation(self.strangers_to(rows[own])), len(own))
+        return found
 
 
 class RunMarker(Marker):
@@ -168,9 +193,7 @@ class Tally:
     strangers: list[Mark] = field(default_factory=list)  # against the same guesses
     by_luck: list[Mark] = field(default_factory=list)  # the members, against as many unrelated rows
 
-    def add(
-        self, rows: Indices, guesses: Guesses, strangers: Indices, *, is_pool: bool = False
-    ) -> None:
+    def add(self, rows: Indices, guesses: Guesses, *, is_pool: bool = False) -> None:
         """Of a pool, only some rows were in the update, so only those that get a guess are marked."""
         marker, count = self.marker, len(guesses.records)
 
@@ -179,27 +202,32 @@ class Tally:
 
         self.members += marks(rows, guesses)
         for _ in range(_DRAWS):
-            self.strangers += marks(marker.random.permutation(strangers)[: len(rows)], guesses)
-            unrelated = marker.records(np.resize(marker.random.permutation(strangers), count))
+            self.strangers += marks(marker.stand_ins(rows), guesses)
+            unrelated = marker.records(
+                marker.stand_ins(np.resize(marker.random.permutation(rows), count))
+            )
             self.by_luck += marks(rows, guesses._replace(records=unrelated))
 
-    def _by_unit(self, marks: list[Mark], measure: Callable[[Mark], float]) -> Floats:
-        """A unit that was marked several times counts once."""
-        scores = defaultdict(list)
+    def _by_unit(
+        self, marks: list[Mark], measure: Callable[[Mark], float]
+    ) -> tuple[Floats, Indices]:
+        """Each unit's score and site. A unit that was marked several times counts once."""
+        scores, rows = defaultdict(list), self.marker.rows
         for mark in marks:
-            scores[self.marker.rows.unit_of[mark.row]].append(measure(mark))
-        return np.array([np.mean(each) for each in scores.values()])
+            scores[rows.client_of[mark.row], rows.unit_of[mark.row]].append(measure(mark))
+        return np.array([np.mean(e) for e in scores.values()]), np.array([e[0] for e in scores])
 
     def gain(self, measure: Callable[[Mark], float]) -> Gain:
-        members, strangers, by_luck = (
+        """A site counts as much among the strangers as among the members, however many it held out."""
+        (members, ours), (strangers, theirs), (by_luck, _) = (
             self._by_unit(each, measure) for each in (self.members, self.strangers, self.by_luck)
         )
-        return gain(members, strangers, float(by_luck.mean()))
-
-    def gain_over_strangers(self, measure: Callable[[Mark], float]) -> Gain:
-        return gain(self._by_unit(self.members, measure), self._by_unit(self.strangers, measure))
+        weights = (
+            np.bincount(ours, minlength=theirs.max() + 1)[theirs] / np.bincount(theirs)[theirs]
+        )
+        return gain(members, strangers, float(by_luck.mean()), weights)
 
     def favours_members(self, measure: Callable[[Mark], float]) -> bool:
-        """Whether the guesses fit their own rows better than others, even if they are poor guesses."""
-        low, high = self.gain_over_strangers(measure)["gain_interval"]
+        """Whether the guesses clearly beat both baselines by this measure, such as a mere likeness."""
+        low, high = self.gain(measure)["gain_interval"]
         return low > _MARGIN * (high - low)

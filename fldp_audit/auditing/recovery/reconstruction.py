@@ -11,6 +11,7 @@ from fldp_audit.attacks.reconstruction import Guesses, Problem, reconstruct
 from fldp_audit.auditing.games import Allowance, Result, Skipped
 from fldp_audit.auditing.owned_run import OwnedRun, RealRowGame
 from fldp_audit.auditing.recovery.examples import examples
+from fldp_audit.auditing.recovery.failures import does_not_work, skippable
 from fldp_audit.auditing.recovery.marking import MEASURES, Mark, RunMarker, Tally
 from fldp_audit.auditing.recovery.targets import Target, replayed, targets, without_privacy
 from fldp_audit.common.arrays import Indices
@@ -25,6 +26,7 @@ from fldp_audit.study import Observer
 
 _MOST_ROWS, _MOST_ROWS_UNASKED = 4096, 512  # in one update
 _MOST_UPDATES = 8
+_MATCHING = "Gradient matching"
 _SECONDS_AN_OBSERVER = 6.0  # unless more work is asked for
 _STARTS, _FEWEST_STEPS, _STEPS = 8, 100, 300
 _A_STEP, _A_WEIGHT, _PASSES = 3e-3, 5e-9, 8  # the work of gradient matching
@@ -38,6 +40,16 @@ class Attempt(NamedTuple):
     plain_guesses: Guesses | None
 
 
+def is_attempt(guesses: Guesses, skipped: list[str]) -> bool:
+    """False if gradient matching failed and the algebra found nothing. `skipped` is told of a failure."""
+    if guesses.failure and not any(each.startswith(_MATCHING) for each in skipped):
+        skipped.append(
+            f"{does_not_work(_MATCHING, guesses.failure)} Only rows that the algebra gives back"
+            " exactly were reconstructed, and an update that gave none is not counted."
+        )
+    return not guesses.failure or guesses.exact > 0
+
+
 def reconstruction_finding(
     tally: Tally,
     plain: list[Mark],
@@ -46,11 +58,14 @@ def reconstruction_finding(
     *,
     task: Task,
     source: str,
+    exact: int,
     claimed_epsilon: float | None,
     allowed: Callable[[float], float],
 ) -> ReconstructionFinding:
     """`plain` has the same rows' marks without privacy, or none. `allowed` takes a baseline."""
     found, whole, marks = tally.gain(Mark.share_right), tally.gain(Mark.is_whole), tally.members
+    encoding, fields = tally.marker.rows.encoding, tally.marker.domain.fields
+    texts = [each.name for each in encoding.columns if each.encoder]
     return ReconstructionFinding(
         **found,
         attack=attack,
@@ -64,13 +79,16 @@ def reconstruction_finding(
         whole=whole["success"],
         whole_baseline=whole["baseline"],
         favours_members=any(map(tally.favours_members, MEASURES)),
+        exact=exact,
         labels_right=(
             float(np.mean([each.label_is_right for each in marks]))
             if isinstance(task, Classification)
             else None
         ),
         without_privacy=float(np.mean([each.right.mean() for each in plain])) if plain else None,
-        columns=[each.code.name for each in tally.marker.domain.fields],
+        columns=[each.code.name for each in fields],
+        of_features=not fields and bool(encoding.encoder or texts),
+        unexamined=texts,
         examples=examples(tally.marker, marks, plain or None),
     )
 
@@ -84,14 +102,17 @@ def judged(
 ) -> ReconstructionFinding:
     """`source` describes that many updates."""
     run, tally, plain, updates = marker.run, Tally(marker), list[Mark](), 0
+    copies = set[int]()
     for attempt in attempts:
         if len(rows := marker.some_of(attempt.rows)):
-            tally.add(rows, attempt.guesses, marker.strangers_to(attempt.rows))
+            tally.add(rows, attempt.guesses)
+            copies.update(marker.copies(attempt.rows, attempt.guesses))
             plain += marker.marks(rows, attempt.plain_guesses) if attempt.plain_guesses else []
             updates += 1
     if not updates:
         raise Skipped(
-            f"The {observer} had no update whose site also held rows out, so nothing was reconstructed."
+            f"The {observer} had no update that it could attack and whose site also held rows out, so"
+            " nothing was reconstructed."
         )
     return reconstruction_finding(
         tally,
@@ -100,6 +121,7 @@ def judged(
         observer,
         task=run.task,
         source=source(updates),
+        exact=len(copies),
         claimed_epsilon=run.ledger.worst_guarantee(observer).epsilon,
         allowed=partial(most_recovered_if_drawn, run.ledger, observer),
     )
@@ -144,6 +166,7 @@ class Reconstruction(RealRowGame):
         found: list[Target],
         allowance: Allowance,
         where: str,
+        skipped: list[str],
     ) -> ReconstructionFinding:
         run, most = marker.run, _MOST_ROWS if self.options.attack else _MOST_ROWS_UNASKED
         usable = [
@@ -169,8 +192,9 @@ class Reconstruction(RealRowGame):
                 allowance.progress("Reconstruction", done, _MOST_UPDATES, observer)
                 both = [target, without_privacy(run, target)] if is_compared else [target]
                 found = [reconstruct(problem_of(marker, each), starts, steps) for each in both]
-                searches += sum(each.exact < len(each.records) for each in found)
-                yield Attempt(target.rows, found[0], found[1] if is_compared else None)
+                searches += sum(e.exact < len(e.records) and not e.failure for e in found)
+                if all(is_attempt(each, skipped) for each in found):
+                    yield Attempt(target.rows, found[0], found[1] if is_compared else None)
             allowance.progress("Reconstruction", _MOST_UPDATES, _MOST_UPDATES, "")
 
         kind = "update" if observer == "server" and run.plan.trust.server_sees_updates else "sum"
@@ -213,8 +237,8 @@ class Reconstruction(RealRowGame):
                     list(targets(run, observer, exhibits)),
                     allowance.part(1 / len(observers)),
                 )
-                try:
-                    result.findings.append(self._observed(marker, observer, found, part, where))
-                except Skipped as reason:
-                    result.skipped += {str(reason)} - set(result.skipped)
+                with skippable("Reconstruction", result.skipped):
+                    result.findings.append(
+                        self._observed(marker, observer, found, part, where, result.skipped)
+                    )
         return result

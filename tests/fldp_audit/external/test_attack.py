@@ -109,7 +109,7 @@ def test_the_command_finds_what_a_model_learned_by_heart(model, cli, tmp_path, m
     assert not any(each["violation"] or each["epsilon_lower_bound"] for each in found["findings"])
 
     shown = cli(*command, "--shadows", 0, "--updates", "updates", "--out", "a.html").stdout
-    assert "The algebra gave back 5 members" in shown
+    assert "inputs for 5 rows came back exactly" in shown
     page = (tmp_path / "a.html").read_text()
     assert "&lt;b&gt;x&lt;/b&gt;" in page
     assert "<b>" not in page
@@ -199,7 +199,7 @@ def test_saved_gradients_give_back_their_rows_unless_they_are_noisy(model, tmp_p
 def test_an_update_of_other_people_is_no_leak_although_one_has_a_double(model, tmp_path):
     save_update(tmp_path / "1", pd.concat([patients(4, 3), MEMBERS[:1]]))
     (found,) = attacked(model, updates=tmp_path).of_family(ReconstructionFinding)
-    assert (found.is_chance, "algebra" in found.source) == (True, False)
+    assert (found.is_chance, found.exact) == (True, 0)
 
 
 def test_the_server_finds_the_members_in_updates_that_the_model_does_not_show(
