@@ -37,7 +37,7 @@ def _html_text(value: object) -> Markup:
     return Markup(str(escape(value)).translate(_TAGS))
 
 
-def _markdown_text(value: object) -> str:
+def markdown_text(value: object) -> str:
     # Isolates would be copied into the shell with a command.
     text = without_isolates(value) if isinstance(value, Command) else str(value)
     return _MARKDOWN.sub(lambda found: "\\" + found[0], text).translate(_ENTITIES)
@@ -48,7 +48,7 @@ def render_markup(format: str, content: Sequence[Block], title: str, mark: str =
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_TEMPLATES),
         autoescape=format == "html",
-        finalize=_html_text if format == "html" else _markdown_text,
+        finalize=_html_text if format == "html" else markdown_text,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -14,6 +14,7 @@ from fldp_audit.presentation.plain_text import visible_lines
 from fldp_audit.presentation.rounding import rounded_up
 from fldp_audit.reporting.federation import who_held_the_rows
 from fldp_audit.reporting.first_page import banners, conditions, not_covered
+from fldp_audit.reporting.markup import markdown_text
 from fldp_audit.reporting.report import Report, RunReport
 from fldp_audit.reporting.statement import guarantee_facts, method_facts
 
@@ -32,10 +33,20 @@ yaml.SafeDumper.add_representer(
 
 
 def _text(*parts: str | None) -> str:
-    """Paragraphs, since the registry shows its strings as Markdown."""
     paragraphs = ("\n".join(visible_lines(part or "")) for part in parts)
-    text = "\n\n".join(filter(None, paragraphs))
-    return _Paragraphs(text) if "\n" in text else text or _NOT_STATED
+    return "\n\n".join(filter(None, paragraphs)) or _NOT_STATED
+
+
+def _escaped(value: Any) -> Any:
+    """The registry shows its strings as Markdown, and users' text must stay text."""
+    if isinstance(value, dict):
+        return {key: _escaped(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_escaped, value))
+    if not isinstance(value, str):
+        return value
+    text = "\n".join(markdown_text(line.strip()) for line in value.split("\n"))
+    return _Paragraphs(text) if "\n" in text else text
 
 
 def _only_run(report: Report) -> RunReport:
@@ -148,6 +159,6 @@ def render_registry(report: Report) -> str:
         "url_slug": "-".join(words),
         "status": "Draft",
         "tier": 3 if about.disclosure.justification else 2,
-        "deployment": _deployment(run, report.written),
+        "deployment": _escaped(_deployment(run, report.written)),
     }
     return str(yaml.safe_dump(record, sort_keys=False, allow_unicode=True, width=100))

@@ -37,12 +37,22 @@
 #show heading.where(level: 1): set text(18pt)
 #show heading.where(level: 2): set text(11pt)
 
+#let in-pieces(word) = word.text.clusters().chunks(4).map(array.join).join(h(0.001pt))
+
 #let shown(string, too-long: too-long-for-a-line) = {
   for (character, spelling) in spellings { string = string.replace(character, spelling) }
   // A word wider than its place would run over its neighbours, so it may break between pieces.
-  show too-long: word => word.text.clusters().chunks(4).map(array.join).join(h(0.001pt))
+  show too-long: in-pieces
   show option: box
   text(font: families(string), string)
+}
+
+// In a narrow column even a short word can be too wide. No letter is wider than 8pt.
+#let cell(string, width) = {
+  let length = calc.max(calc.floor(width / 8pt), 5)
+  let unbroken = regex("[[\p{Latin}\p{Greek}\p{Cyrillic}!-~]&&[^-]]{" + str(length) + ",}")
+  show unbroken: word => context if measure(word).width > width { in-pieces(word) } else { word }
+  shown(string, too-long: too-long-for-a-cell)
 }
 
 #let lines(string) = for line in string.split("\n") {
@@ -77,6 +87,7 @@
     list(spacing: 5pt, ..it.items.map(shown))
   } else if it.kind == "Table" {
     set text(7.8pt)
+    let widths = it.shares.map(share => share / it.shares.sum() * (210mm - 2 * margin.x) - 5pt)
     table(
       columns: it.shares.map(share => share * 1fr),
       inset: padded(it.header.len()),
@@ -85,7 +96,7 @@
       ),
       stroke: (_, y) => (bottom: if y == 0 { 0.7pt + ink } else { 0.4pt + rule }),
       table.header(..it.header.map(name => strong(shown(name)))),
-      ..it.rows.flatten().map(shown.with(too-long: too-long-for-a-cell)),
+      ..it.rows.map(row => row.zip(widths).map(pair => cell(..pair))).flatten(),
     )
   } else if it.kind == "Facts" {
     set text(7.8pt)

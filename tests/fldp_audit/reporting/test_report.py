@@ -29,6 +29,7 @@ from fldp_audit.presentation.blocks import Banner, Table
 from fldp_audit.reporting import json_schema
 from fldp_audit.reporting.document import document
 from fldp_audit.reporting.first_page import first_page
+from fldp_audit.reporting.pdf import render_pdf
 from fldp_audit.reporting.questions import questions
 from fldp_audit.reporting.report import build_report, with_measurements
 from fldp_audit.reporting.signing import signing
@@ -210,10 +211,12 @@ def attacked(runs, reports):
     """The confidential run, with a reconstruction within chance and an attribute that leaks."""
     run = with_measurements(reports["clean"].runs[0], RunFolder(runs["clean"]).private)
     common = {"observer": "server", "summary": "", "baseline": 0.6, "baseline_limit": 0.65}
+    common |= {"trials": 100, "success_interval": (0.55, 0.78)}
     rebuilt = ReconstructionFinding(
         **common | {"attack": "matching", "success": 0.62, "gain_interval": (-0.01, 0.05)},
         **dict.fromkeys(["labels_right", "without_privacy"]),
         **{"allowed": 0.9, "whole": 0, "whole_baseline": 0, "source": "", "is_active": False},
+        **{"favours_members": False, "exact": 0, "of_features": False, "unexamined": []},
         columns=["age"],
         examples=[],
     )
@@ -318,6 +321,39 @@ def test_a_count_of_members_is_held_against_chance_and_the_limit(attacked, tpr, 
     assert [each for each in phrases if each in text] == words
 
 
+@pytest.mark.parametrize(
+    ("family", "change", "words"),
+    [
+        (
+            AttributeFinding,
+            {"allowed": 0.68},
+            "(likely 55–78%). That does not contradict the limit",
+        ),
+        (AttributeFinding, {"allowed": 0.5}, "That whole range is above the limit"),
+        (ReconstructionFinding, {"allowed": 0.6}, "That does not contradict the limit"),
+        (ReconstructionFinding, {"trials": 2}, "too few"),
+        (ReconstructionFinding, {"trials": 2, "exact": 2}, "for 2 rows came back exactly"),
+        (ReconstructionFinding, {"of_features": True}, "the encoder's features"),
+        (ReconstructionFinding, {"unexamined": ["note"]}, "text in note was not examined"),
+    ],
+)
+def test_a_recovery_is_told_with_what_qualifies_it(attacked, family, change, words):
+    (usual,) = attacked.on_real_rows(family)
+    for finding in usual, replace(usual, **change):
+        run = replace(attacked, audit=replace(attacked.audit, findings=[finding]))
+        for blocks in questions(run), family.in_terminal([finding]):
+            assert (words in words_in(blocks)) == (finding is not usual)
+
+
+@pytest.mark.skipif(not shutil.which("pdftotext"), reason="needs Poppler")
+def test_an_unbroken_cell_stays_within_a_narrow_column():
+    cells = ["W" * 19, "=SUM(MM)+(WW)*@MM@%%WW%%&&MM&&##WW##", *["m" * 40] * 5]
+    pdf = render_pdf([Table(list("abcdefg"), [cells], 7)], "")
+    boxes = subprocess.run(["pdftotext", "-bbox", "-", "-"], input=pdf, capture_output=True).stdout
+    spans = np.array(re.findall(rb'xMin="(\S+)" \S+ xMax="(\S+)"', boxes), float)
+    assert np.ptp(spans, axis=1).max() < 503 / 6
+
+
 def test_the_fullest_page_one_keeps_what_is_signed_with_the_signature(runs, reports, attacked):
     given = Disclosure(purpose="Triage, " * 100 + "at last", recipients="Our wards. " * 100)
     about = replace(attacked.description, disclosure=given)
@@ -346,7 +382,8 @@ def test_a_registry_record_has_the_guarantee_and_what_the_curator_stated(runs, r
     record, (run,) = yaml.safe_load(path.read_bytes()), reports["clean"].runs
     basic, loss = record["deployment"]["basic"], record["deployment"]["privacy_loss"]
     assert (path.name, record["status"], record["tier"]) == ("report.yaml", "Draft", 2)
-    assert (basic["intended_use"], basic["data_curators"]) == ("Triage <i>only</i>", ["Not stated"])
+    assert basic["data_curators"] == ["Not stated"]
+    assert basic["intended_use"] == "Triage &lt;i&gt;only&lt;/i&gt;"
     assert basic["publication_date"] == reports["clean"].written
     assert run.analysis.epsilon <= loss["privacy_parameters"]["epsilon"] <= 3
     assert "\x1b" not in loss["privacy_parameters_description"]
@@ -358,6 +395,19 @@ def test_a_registry_record_has_the_guarantee_and_what_the_curator_stated(runs, r
         assert record["deployment"]["basic"].get("data_product_sector") == listed
         assert record["deployment"]["implementation"]["justification"] == "yes\nno: 1"
         assert record["tier"] == 3
+
+
+def test_users_text_stays_text_in_a_registry_record(reports):
+    (run,), note = reports["clean"].runs, "\n # a\n- b\n".join(HOSTILE[:2])
+    given = Disclosure(organisation=note, purpose=note, recipients=note)
+    other = replace(run, description=replace(run.description, disclosure=given))
+    found = yaml.safe_load(render(replace(reports["clean"], runs=[other]), "registry"))[
+        "deployment"
+    ]
+    basic, shown = found["basic"], MarkdownIt("commonmark").render
+    for text in basic["intended_use"], *basic["data_curators"], found["deployment_model"]["actors"]:
+        assert set(re.findall(r"<(\w+)", shown(text))) == {"p"}
+        assert all(escape(each) in shown(text) for each in HOSTILE[:2])
 
 
 def test_only_one_public_and_unrefuted_guarantee_is_registered(runs, reports, tmp_path):
