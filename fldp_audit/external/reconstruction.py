@@ -121,7 +121,7 @@ class _Game:
             return True
         is_copy = np.isin(np.arange(len(guesses.records)), list(copies.values()))
         if copies:
-            self.tally.add(marker.some_of(np.array(list(copies))), _part(guesses, is_copy))
+            self.tally.add(np.array(list(copies))[: len(strangers)], _part(guesses, is_copy))
         if not is_copy.all():
             # More rows would pair better, so the pool of members is no larger than that of strangers.
             pool = case.random.permutation(members)[: min(len(strangers), _MOST_POOLED)]
