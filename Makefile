@@ -13,8 +13,8 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 # A run is never overwritten, so each demo gets a folder of its own.
 demo: install
-	$(BIN)/fldp-audit run --data breast-cancer --clients 3 --epsilon 3 --audit-seconds 16 --active \
-		--out runs/demo-$$(date +%Y%m%d-%H%M%S)
+	$(BIN)/fldp-audit run --data breast-cancer --clients 3 --epsilon 3 --model mlp \
+		--batch-size 8 --local-steps 1 --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
