@@ -1,8 +1,9 @@
 """Auditing a function of the user's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 from pathlib import Path
-from typing import Any, Literal, NotRequired, TypedDict, Unpack, get_args
+from typing import Any, Literal, ParamSpec, get_args
 
 from threadpoolctl import threadpool_limits
 
@@ -24,48 +25,15 @@ from fldp_audit.verification.claim import Claim, Unit
 from fldp_audit.verification.mechanism import Mechanism
 from fldp_audit.verification.own_model import Model
 from fldp_audit.verification.referee import Referee
-from fldp_audit.verification.replay import unseeded
 from fldp_audit.verification.result import Verification
+from fldp_audit.verification.seeds import unseeded
 from fldp_audit.verification.staging import stage
-from fldp_audit.verification.subject import Function, Subject
+from fldp_audit.verification.subject import Function
 
-_SECONDS = 40.0
+Arguments = ParamSpec("Arguments")
+
 _SCHEME = "sampling", "noise", "max_batch_size", "count_noise_multiplier", "sensitivity", "norm"
 _READING = "label", "task", "drop"
-
-
-class VerifyOptions(TypedDict):
-    """The options of `fldp-audit verify`."""
-
-    rounds: int
-    epsilon: float
-    delta: float
-    records: NotRequired[int | None]
-    unit: NotRequired[Unit | None]
-    aggregator: NotRequired[bool]
-    clients: NotRequired[int | None]
-    model: NotRequired[Model | None]
-    data: NotRequired[Any]
-    label: NotRequired[str | None]
-    task: NotRequired[Literal["classification", "regression"] | None]
-    drop: NotRequired[Sequence[str]]
-    sample_rate: NotRequired[float | None]
-    noise_multiplier: NotRequired[float | None]
-    noise_schedule: NotRequired[Sequence[float] | None]
-    steps_per_round: NotRequired[int | None]
-    sampling: NotRequired[Sampling | None]
-    noise: NotRequired[NoiseName | None]
-    max_batch_size: NotRequired[int | None]
-    count_noise_multiplier: NotRequired[float | None]
-    sensitivity: NotRequired[int | None]
-    norm: NotRequired[Norm | None]
-    adjacency: NotRequired[Adjacency]
-    group_size: NotRequired[int]
-    seconds: NotRequired[float]
-    false_alarm_rate: NotRequired[float]
-    must_detect: NotRequired[float | None]
-    out: NotRequired[str | Path | None]
-    progress: NotRequired[Progress]
 
 
 def _mechanism(given: dict[str, Any], units: int, *, is_client: bool) -> Mechanism | None:
@@ -102,15 +70,8 @@ def _data(given: dict[str, Any]) -> Dataset | None:
 
 
 def _check(given: dict[str, Any]) -> None:
-    for name in given.keys() - VerifyOptions.__annotations__.keys():
-        raise unknown("option", name, VerifyOptions.__annotations__)
-    for name in sorted(VerifyOptions.__required_keys__ - given.keys()):
-        raise Refusal(f"The claim needs {flag(name)}.")
     if given.get("unit", "record") not in get_args(Unit):
         raise unknown("unit", str(given["unit"]), get_args(Unit))
-    limits.check_count("number of rounds", given["rounds"], 1, limits.MAX_STEPS)
-    limits.check_range("time in seconds", given.get("seconds", _SECONDS), 0.1, 1e6)
-    limits.check_range("false-alarm rate", given.get("false_alarm_rate", 0.05), 1e-12, 0.05)
     limits.check_range("share of noise to detect", given.get("must_detect", 0.5), 0.01, 0.98)
     if given.get("aggregator"):
         if "clients" not in given:
@@ -129,7 +90,39 @@ def _check(given: dict[str, Any]) -> None:
         check_destination(Path(given["out"]))
 
 
-def verify(update: Function | str, **options: Unpack[VerifyOptions]) -> Verification:
+def verify(
+    update: Function | str,
+    *,
+    rounds: int,
+    epsilon: float,
+    delta: float,
+    records: int | None = None,
+    unit: Unit | None = None,
+    aggregator: bool = False,
+    clients: int | None = None,
+    model: Model | None = None,
+    data: Any = None,
+    label: str | None = None,
+    task: Literal["classification", "regression"] | None = None,
+    drop: Sequence[str] | None = None,
+    sample_rate: float | None = None,
+    noise_multiplier: float | None = None,
+    noise_schedule: Sequence[float] | None = None,
+    steps_per_round: int | None = None,
+    sampling: Sampling | None = None,
+    noise: NoiseName | None = None,
+    max_batch_size: int | None = None,
+    count_noise_multiplier: float | None = None,
+    sensitivity: int | None = None,
+    norm: Norm | None = None,
+    adjacency: Adjacency = "zero-out",
+    group_size: int = 1,
+    seconds: float = 40.0,
+    false_alarm_rate: float = FALSE_ALARM_RATE,
+    must_detect: float | None = None,
+    out: str | Path | None = None,
+    progress: Progress = quiet,
+) -> Verification:
     """Audit `update(model, dataset, loss_fn)`, which does one round of a client's training.
 
     With `aggregator=True` it is `update(updates, sizes)`, which returns what a server releases.
@@ -142,55 +135,48 @@ def verify(update: Function | str, **options: Unpack[VerifyOptions]) -> Verifica
     are (ε, δ)-DP for any loss of a record, a stated mechanism has that ε, noise that passes the
     tests for being Gaussian is so, and a value that never varied has no noise.
     """
-    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    given = {name: value for name, value in locals().items() if value is not None}
+    limits.check_count("number of rounds", rounds, 1, limits.MAX_STEPS)
+    limits.check_range("time in seconds", seconds, 0.1, 1e6)
+    limits.check_range("false-alarm rate", false_alarm_rate, 1e-12, 0.05)
     _check(given)
-    is_server = bool(given.get("aggregator"))
-    unit: Unit = "client" if is_server else given.get("unit", "record")
-    data = _data(given)
-    units = given.get("clients") or given.get("records") or (len(data) if data else 2)
-    claim = Claim(
-        unit,
-        int(given["rounds"]),
-        given["epsilon"],
-        given["delta"],
-        Neighbours(given.get("adjacency", "zero-out"), given.get("group_size", 1)),
-        _mechanism(given, units, is_client=unit == "client"),
-    )
+    unit, dataset = "client" if aggregator else unit or "record", _data(given)
+    units = clients or records or (len(dataset) if dataset else 2)
+    mechanism = _mechanism(given, units, is_client=unit == "client")
+    claim = Claim(unit, int(rounds), epsilon, delta, Neighbours(adjacency, group_size), mechanism)
     with unseeded():
         reload = Reloader(update) if isinstance(update, str) else None
-        function = reload() if reload else update
-        if not callable(function):
+        if not callable(function := reload() if reload else update):
             raise Refusal(f"What is audited must be a function, not a {type(update).__name__}.")
-        subject: Subject
         with on_one_core(), threadpool_limits(1):  # the operations are small
-            if is_server:
-                subject = Aggregator(function, claim.rounds, given["clients"])
-            else:
-                subject = stage(
-                    function, claim.rounds, given.get("records"), given.get("model"), data
-                )
-            found = Referee(
-                subject,
-                claim,
-                given.get("seconds", _SECONDS),
-                given.get("false_alarm_rate", FALSE_ALARM_RATE),
-                given.get("must_detect"),
-                given.get("progress", quiet),
-            ).conduct(reload)
-    if "out" in given:
+            subject = (
+                Aggregator(function, claim.rounds, given["clients"])
+                if aggregator
+                else stage(function, claim.rounds, records, model, dataset)
+            )
+            referee = Referee(subject, claim, seconds, false_alarm_rate, must_detect, progress)
+            found = referee.conduct(reload)
+    if out is not None:
         name = (
             update
             if isinstance(update, str)
             else getattr(update, "__name__", type(update).__name__)
         )
-        write_document(Path(given["out"]), "Audit of training code", found.blocks(name))
+        write_document(Path(out), "Audit of training code", found.blocks(name))
     return found
 
 
-def assert_private(update: Function | str, **options: Unpack[VerifyOptions]) -> Verification:
-    """`verify` for a test suite. It also fails if the audit is inconclusive."""
-    found = verify(update, **options)
-    if found.verdict != "no-violation-found":
-        lines = (item for _, items in found.lists() for item in items)
-        raise AssertionError("\n".join([f"{found.verdict}: {found.summary}", *lines]))
-    return found
+def _as_assertion(audit: Callable[Arguments, Verification]) -> Callable[Arguments, Verification]:
+    @wraps(audit, assigned=("__annotations__",))
+    def assert_private(*arguments: Arguments.args, **options: Arguments.kwargs) -> Verification:
+        """`verify` for a test suite. It also fails if the audit is inconclusive."""
+        found = audit(*arguments, **options)
+        if found.verdict != "no-violation-found":
+            lines = (item for _, items in found.lists() for item in items)
+            raise AssertionError("\n".join([f"{found.verdict}: {found.summary}", *lines]))
+        return found
+
+    return assert_private
+
+
+assert_private = _as_assertion(verify)

@@ -243,7 +243,9 @@ def attack(
         claimed_delta=delta,
         reading=remarks.reading(case, is_preprocessed=function is not None),
     )
-    exposure = concluded(unjudged, played)
+    exposure = concluded(
+        unjudged, played, updates_seem_misread=bool(recording and recording.seems_misread)
+    )
     if out is None:
         return exposure
     own_names = *tables.columns, tables.label_name, *client_names

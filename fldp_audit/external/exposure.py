@@ -59,7 +59,14 @@ def _best_of_each_family(played: list[Played]) -> str:
     return " ".join(_sentence(best[family]) for family in _FAMILIES if family in best)
 
 
-def concluded(exposure: Exposure, played: list[Played]) -> Exposure:
+def _favours_non_members(played: Played) -> bool:
+    finding = played.finding
+    if not (isinstance(finding, MembershipFinding) and finding.auc and finding.auc_interval):
+        return False
+    return 0.5 - finding.auc > 2 * (finding.auc_interval[1] - finding.auc)  # four standard errors
+
+
+def concluded(exposure: Exposure, played: list[Played], *, updates_seem_misread: bool) -> Exposure:
     """Guarantee: if the model and the updates are independent of which rows are in which table, and
     the rows are exchangeable, the outcome is a leak with a chance of about `FALSE_ALARM_RATE` at most.
     """
@@ -86,10 +93,16 @@ def concluded(exposure: Exposure, played: list[Played]) -> Exposure:
             " can be told apart without the model, which may feign a leak or hide one. Take the"
             " non-members from the same random split as the members."
         )
+    elif any(map(_favours_non_members, played)):
+        summary = "The model knows the non-members better than the members. The two tables may be swapped."
     elif exposure.fit.is_poor:
         summary = (
             "No attack clearly beat its baseline, but the model does not fit its own members. It may"
             " not have been given its rows as in training."
+        )
+    elif updates_seem_misread:
+        summary = (
+            "No attack clearly beat its baseline, but the updates may not be what --sent says."
         )
     else:
         outcome = "nothing-found"

@@ -21,6 +21,7 @@ from fldp_audit.store.saved_updates import RECEIVED, ROWS, SENT, SavedUpdate, li
 Sent = Literal["weights", "difference", "gradient"]
 
 _MOST_UPDATES = 64
+_IN_LINE = 0.8  # a cosine
 _FIRST_ROUNDS = 2  # are always taken, since reconstruction does best on them
 _MOST_VALUES = 1 << 27  # of the changes that are held in memory
 
@@ -74,6 +75,7 @@ class Recording:
     trained: set[str]  # the parameters that differ anywhere from the final ones
     others: list[str]  # tensors that were sent and are no parameters
     doubts: list[str]
+    seems_misread: bool
 
     def updates(self, model: TheirModel, members: int) -> Iterator[Update]:
         for saved, *tensors in zip(self.saved, self.before, self.changes, strict=True):
@@ -99,9 +101,12 @@ def read_recording(folder: Path, model: nn.Module, sent_as: Sent) -> Recording:
         if lacking := [name for name in own if name not in received]:
             raise Refusal(f"{each.folder / RECEIVED} lacks {listed(lacking)}, which were sent.")
         before = {name: received.get(name, value).float() for name, value in final.items()}
-        if sent_as == "weights":
+        start = {name: before[name] for name in own}
+        if sent_as != "weights":
+            lengths = _product(own, own) * _product(start, start)
+            unlike += _product(own, start) > _IN_LINE * lengths**0.5
+        else:
             # Weights stay in line with those received, however much noise is added.
-            start = {name: before[name] for name in own}
             unlike += max(_product(own, start), _product(own, own)) < _product(start, start) / 4
             own = {name: value - before[name] for name, value in own.items()}
         sign = -1 if sent_as == "gradient" else 1
@@ -116,17 +121,22 @@ def read_recording(folder: Path, model: nn.Module, sent_as: Sent) -> Recording:
             " state_dict(), clone it before training."
         )
     doubts = []
-    if unlike > len(saved) / 2:
+    if seems_misread := unlike > len(saved) / 2:
         doubts.append(
             "What the clients sent is much nearer to zero than the weights that they received. If"
             " it is no weights, give --sent difference or --sent gradient."
+            if sent_as == "weights"
+            else "What the clients sent is much like the weights that they received. If it is"
+            " weights, give --sent weights."
         )
     if len(runs := set(map(_run_of, saved)) - {None}) > 1:
         doubts.append(
             f"The updates are from {len(runs)} runs of Flower, which one claim may not cover. Record"
             " each run in a folder of its own."
         )
-    return Recording(saved, len(everything), befores, changes, trained, sorted(others), doubts)
+    return Recording(
+        saved, len(everything), befores, changes, trained, sorted(others), doubts, seems_misread
+    )
 
 
 def noise_in(change: Tensor, model: TheirModel) -> float:

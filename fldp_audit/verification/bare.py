@@ -10,14 +10,19 @@ import numpy as np
 from fldp_audit.common.arrays import Floats, Indices
 from fldp_audit.verification.rig import Deal
 from fldp_audit.verification.sent import Values
-from fldp_audit.verification.subject import Run, Subject
+from fldp_audit.verification.subject import Call, Run, Subject
 
+LEAST_TRIALS = 8
 _BLANK_CALLS = 6
 _SCREENED_UNITS = 64
 _HITS = 20  # all among the calls with the canary: by chance, once in a million
 _LEVELS = 10  # a value with fewer might be randomised response, which flips but rarely
 _FLIPS = 15  # that randomised response at the claimed ε would show in the quiet calls
 _PATIENCE = 40
+_NOTICED, _PAIRS = (
+    3,
+    15,
+)  # a noisy value must leap this many ranges, with the records and only with them
 
 
 @dataclass
@@ -51,19 +56,20 @@ class Exposed(NamedTuple):
     bare: list[str]  # one unit shows in these, beyond any noise
     unsettled: list[str]  # without noise and moved by many units, but not shown for one
     noisy: dict[str, float]  # they depend on the records; one moves them by this many deviations
-    calls: int
 
 
 class BareValues:
-    """A unit that is extreme in every way, against the same data without it.
+    """A unit that is extreme in every way, against the same data without it, in one `round`.
 
     Guarantee: a value is called bare only if the unit moved it `ranges` times as far as it ever
     moved without one, in 20 calls that fair coins chose, and it never did so in the others.
     This assumes that a value of many levels which stayed put in those has no hidden noise.
     """
 
-    def __init__(self, subject: Subject, group: int, epsilon: float) -> None:
-        self._subject, self._group = subject, group
+    def __init__(self, subject: Subject, group: int, epsilon: float, round: int = 0) -> None:
+        self._subject, self._group, self._round = subject, group, round
+        self.constants: Values = {}  # beside the weights; the others are in `varying`
+        self.varying: list[str] = []
         self._ranges = max(30, 4 * epsilon)  # Gaussian or Laplace noise so small is past the claim
         self._quiet_calls = _FLIPS * (1 + math.exp(min(epsilon, 30)))
         self._random = np.random.default_rng()
@@ -78,8 +84,28 @@ class BareValues:
             extreme=chosen,
             extremity=1e6 * self._random.uniform(1, 2),
         )
-        values = subject.call(Run(), deal).values
-        return values | {"which values are sent": np.array(float(hash(tuple(values))))}
+        run = Run()
+        for _ in range(self._round + 1):
+            call = subject.call(run, deal)
+        values = {"which values are sent": np.array(float(hash(tuple(call.values))))} | call.values
+        if subject.may_send_other_weights:
+            values = {
+                name: each for name, each in values.items() if name not in subject.weight_names
+            }
+        for other in call.updates[1:]:  # one set of weights may be the noise of another
+            values["the difference of two sets of weights"] = call.updates[0] - other
+            values["the sum of two sets of weights"] = call.updates[0] + other
+        return values
+
+    def is_new(self, call: Call) -> list[str]:
+        """The values of another round that this check did not see, or saw stand still."""
+        beside = (name for name in call.values if name not in self._subject.weight_names)
+        return [
+            name
+            for name in beside
+            if name not in self.varying
+            and not np.array_equal(call.values[name], self.constants.get(name, np.nan))
+        ]
 
     def _has_many_levels(self, name: str, seen: list[bytes]) -> bool:
         """As one unit varies, or as more of them stand out."""
@@ -123,22 +149,24 @@ class BareValues:
     ) -> dict[str, float]:
         """Without gradients the weights are only noise, so what moves now is no function of them."""
         units = max(self._subject.units // 2, self._group)
-        calls = [self._send(units, with_gradient=False) for _ in range(3)] if names else []
-        shifts = {}
-        for name in names:
-            moved = np.all([blank[name].leaps(each.get(name), 5) for each in calls], axis=0)
-            spread = np.std([each[name] for each in blanks], axis=0)
-            if (
-                (moved := moved & (spread > 0)).any()
-                and name in calls[0]
-                and calls[0][name].shape == spread.shape
-            ):
-                shift = np.abs(calls[0][name] - blanks[0][name])[moved] / spread[moved]
-                shifts[name] = float(np.linalg.norm(shift)) * self._group / units
-        return shifts
+        spreads = {name: np.std([each[name] for each in blanks], axis=0) for name in names}
+        moved = {name: spread > 0 for name, spread in spreads.items()}
+        for is_present in [True, False] * _PAIRS:
+            if not any(each.any() for each in moved.values()):
+                return {}
+            values = self._send(units * is_present, with_gradient=False)
+            for name in names:
+                moved[name] &= blank[name].leaps(values.get(name), _NOTICED) == is_present
+        values = self._send(units, with_gradient=False)
+        return {
+            name: float(np.linalg.norm((values[name] - blanks[0][name])[at] / spreads[name][at]))
+            * self._group
+            / units
+            for name, at in moved.items()
+            if at.any() and name in values and values[name].shape == at.shape
+        }
 
     def find(self, in_time: Callable[[], bool]) -> Exposed:
-        before = self._subject.calls
         blanks = [self._send(0) for _ in range(_BLANK_CALLS)]
         blank = _ranges(blanks)
         many = max(min(_SCREENED_UNITS, self._subject.units // 2), self._group)
@@ -155,6 +183,7 @@ class BareValues:
             name for name, at in watched.items() if (blank[name].low == blank[name].high)[at].any()
         ]
         beside = [name for name in blank if name not in self._subject.weight_names]
-        varying = [name for name in beside if (blank[name].low < blank[name].high).any()]
-        noisy = {} if bare else self._noisy(blanks, blank, varying)
-        return Exposed(bare, [] if bare else unsettled, noisy, self._subject.calls - before)
+        self.varying = [name for name in beside if (blank[name].low < blank[name].high).any()]
+        self.constants = {name: blank[name].low for name in beside}
+        noisy = {} if bare else self._noisy(blanks, blank, self.varying)
+        return Exposed(bare, [] if bare else unsettled, noisy)

@@ -1,20 +1,25 @@
 """A client's update, `function(model, dataset, loss_fn)`, as the subject of an audit."""
 
 import copy
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import nn
 
-from fldp_audit.common.arrays import Floats, Indices
+from fldp_audit.common.arrays import Floats
 from fldp_audit.verification import probe
 from fldp_audit.verification.directions import Directions
-from fldp_audit.verification.rig import Deal, Rig, Trace, flat_weights
+from fldp_audit.verification.rig import Deal, Rig
 from fldp_audit.verification.rows import Rows
-from fldp_audit.verification.sent import Values, values_of, weights_among
+from fldp_audit.verification.sent import Values, could_hold_weights, values_of, weights_among
 from fldp_audit.verification.subject import Call, Crash, Function, Run, Subject
+from fldp_audit.verification.trace import Trace, flat_weights
 
-_MOST_TRACED = 20_000_000  # weights, over all steps of a round
+MODEL, RETURNED = "the model", "the returned value"
+
+_MILDLY_EXTREME = 3.0
 
 
 def _shapes(module: nn.Module) -> list[torch.Size]:
@@ -43,7 +48,7 @@ class Client(Subject):
         self.units, self.description = len(rows), description
         self.is_probe = isinstance(model, probe.Probe)
         self.names = [(name, each.numel()) for name, each in model.named_parameters()]
-        self.took_gradients = False
+        self.took_gradients, self._recognised_records, self._trace = False, False, Trace()
         self._builds_its_own, self._needs_new_object = builds_its_own, False
         self._shapes, self._start = _shapes(model), flat_weights(model).double().numpy()
 
@@ -54,7 +59,24 @@ class Client(Subject):
                 "Train `model` on `dataset` in this process, or give --model for a model that the"
                 " function builds.",
             )
+        if not self._recognised_records:
+            return (
+                "The records were changed on their way to the model, so no canary could be placed.",
+                "Pass them to the model as they are. Scaling by the records' own statistics is a leak too.",
+            )
         return super().obstacle(call)
+
+    def mixes_records(self) -> bool:
+        """Whether a record reaches the model changed when others change, as with scaling by their mean."""
+        some = np.arange(0, self.units, 4)
+        seen = []
+        for extreme in some[:0], some[:0], some:
+            self.call(Run(), replace(self.blank(), extreme=extreme, extremity=_MILDLY_EXTREME))
+            seen.append(self._trace.rows_seen())
+        others = (seen[0].keys() & seen[1].keys() & seen[2].keys()) - {*some.tolist(), self.units}
+        return any(
+            seen[0][e].equal(seen[1][e]) and not seen[0][e].allclose(seen[2][e]) for e in others
+        )
 
     def _reset(self, module: nn.Module) -> None:
         own, starts = ([*each.parameters(), *each.buffers()] for each in (module, self.model))
@@ -107,36 +129,32 @@ class Client(Subject):
                 raise
             self._needs_new_object = True
             return self._call(run, deal)
-        self.took_gradients |= bool(rig.trace.weights) or not rig.trace.is_complete
-        values = values_of(returned, "the returned value")
+        self._trace = trace = rig.trace
+        self.took_gradients |= bool(trace.chains) or not trace.is_complete
+        self._recognised_records |= any((numbers < self.units).any() for numbers, _ in trace.inputs)
+        values, updates = self._sent(returned, model)
+        if not (found := trace.steps_to(updates[0], self._start) if len(updates) else None):
+            return Call(updates, values)
+        return Call(updates, values, found[0], [batch[batch < self.units] for batch in found[1]])
+
+    def _sent(self, returned: object, model: nn.Module) -> tuple[Values, Floats]:
+        values = values_of(returned, RETURNED)
         if not (sets := weights_among(values, self.model)) and not self._builds_its_own:
-            values |= values_of(model, "the model")
-            sets = [[f"the model[{name!r}]" for name, _ in model.named_parameters()]]
-        self.weight_names = {name for names in sets for name in names}
-        updates = np.array([self._update(values, names) for names in sets]).reshape(
-            -1, len(self._start)
-        )
-        return Call(updates, values, *self._steps(rig.trace, updates))
+            self.may_send_other_weights |= could_hold_weights(values, len(self._start))
+            values |= values_of(model, MODEL)
+            sets = [[f"{MODEL}[{name!r}]" for name, _ in model.named_parameters()]]
+        self.weight_names = {name for names in sets for name in names if name}
+        updates = [self._update(values, names) for names in sets]
+        return values, np.reshape(updates, (-1, len(self._start)))
 
-    def _update(self, values: Values, names: list[str]) -> Floats:
-        """New weights or their change, whichever was sent."""
-        sent = np.concatenate([values[name].reshape(-1) for name in names])
-        if len(sent) != len(self._start):
+    def _update(self, values: Values, names: Sequence[str | None]) -> Floats:
+        """New weights or their change, whichever was sent. A parameter that is left out stays as it was."""
+        sizes = [size for _, size in self.names]
+        parts = [
+            values[e].ravel() if e else np.full(n, np.nan)
+            for e, n in zip(names, sizes, strict=False)
+        ]
+        if len(sent := np.concatenate(parts)) != len(self._start):
             raise Crash("The function changed the number of the model's weights.")
-        change = sent - self._start
-        return change if change @ change <= sent @ sent else sent
-
-    def _steps(self, trace: Trace, updates: Floats) -> tuple[Floats | None, list[Indices] | None]:
-        count = len(trace.weights)
-        if not (
-            trace.is_complete and len(updates) and 0 < count * len(self._start) <= _MOST_TRACED
-        ):
-            return None, None
-        weights = torch.stack(trace.weights).cpu().double().nan_to_num(0, 1e30, -1e30).numpy()
-        steps = np.diff(weights, axis=0, append=self._start + updates[:1])
-        batches = [np.unique(torch.cat(each).numpy()) for each in trace.records]
-        if count > 1 and np.abs(steps[-1]).max() <= 1e-6 * np.abs(steps[:-1]).max():
-            steps, batches = steps[:-1], batches[:-1]  # a gradient that was not applied
-        known = [batch[batch < self.units] for batch in batches]
-        is_recognised = any(map(len, known)) or not any(map(len, batches))
-        return steps, known if is_recognised else None
+        change, sent = np.nan_to_num(sent - self._start), np.nan_to_num(sent)
+        return np.asarray(change if change @ change <= sent @ sent else sent)

@@ -5,11 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fldp_audit.verification.claim import Claim
 from fldp_audit.verification.directions import Directions
+from fldp_audit.verification.lineup import Lineup
 from fldp_audit.verification.noise import Noise
 from fldp_audit.verification.rig import Deal
+from fldp_audit.verification.secrets_game import SecretsGame
+from fldp_audit.verification.signs import SignGame
 from fldp_audit.verification.subject import Run, Subject
 
+Game = SecretsGame | SignGame
+
+_CLEARLY = 1.3
 _CALLS, _GROUP = 4, 8
 _SURELY = 4.5  # standard errors
 
@@ -43,22 +50,56 @@ def _effect(
     return _Effect(float(np.mean(lengths)), float(spread / math.sqrt(len(lengths))))
 
 
-def causes(subject: Subject, noise: Noise, *, should_clip_each_unit: bool) -> list[str]:
+def _sign_game(lineup: Lineup, directions: Directions) -> SignGame | None:
+    games = (judge.game for judge, _ in lineup.shares)
+    return next((e for e in games if isinstance(e, SignGame) and e.directions is directions), None)
+
+
+def _is_weak_spot(weak: Directions, subject: Subject, lineup: Lineup, failed: list[Game]) -> bool:
+    """Less noise is no fault where the signal is smaller too, as under a lower learning rate."""
+    own, usual = _sign_game(lineup, weak), _sign_game(lineup, subject.families[0])
+    if not any(each.directions is weak for each in failed):
+        return False
+    return (
+        own.strength(-_SURELY) > _CLEARLY * usual.strength(0) if own and usual else len(failed) == 1
+    )
+
+
+def _keeps_its_bound(game: SignGame | None) -> bool:
+    """Whether its canaries weigh what is stated. Clipping by layer, done rightly, makes them lighter."""
+    if game is None:
+        return False
+    for _ in range(2 * _CALLS):
+        game.play()
+    return game.strength(-3) <= 1 <= game.strength(3) / 0.95
+
+
+def causes(
+    subject: Subject, noise: Noise, lineup: Lineup, failed: list[Game], claim: Claim
+) -> list[str]:
     """Only what an experiment showed."""
     if noise.repeats_in:
         return [f"The same noise is used again from {noise.repeats_in} to {noise.repeats_in}."]
+    if noise.weakness and _is_weak_spot(noise.weakness.directions, subject, lineup, failed):
+        return [noise.weakness.cause]
     family = subject.families[0]
     usual = _effect(subject, family)
     if _effect(subject, family, gain=100).exceeds(usual, 10):
         return ["A far larger gradient moves the update far more, so clipping is missing."]
-    if not noise.is_gaussian:  # an optimiser such as Adam would give the next two signs by itself
+    # An optimiser such as Adam would give the next two signs by itself.
+    if not (noise.is_gaussian and claim.mechanism):
         return []
-    if subject.is_probe and usual.exceeds(single := _effect(subject, subject.families[1]), 1.3):
+    if (
+        subject.is_probe
+        and usual.exceeds(single := _effect(subject, subject.families[1]), _CLEARLY)
+        and _keeps_its_bound(_sign_game(lineup, subject.families[1]))
+    ):
         return [
-            f"A gradient that is spread out gets about {usual.mean / single.mean:.2g} times as far as one"
-            " on a single weight, so it is clipped by layer or by weight, and not as a whole."
+            "A gradient on a single weight is held to the clip norm, and one that is spread out"
+            f" gets about {usual.mean / single.mean:.2g} times as far. So it is clipped by layer"
+            " or by weight, and not as a whole."
         ]
-    if should_clip_each_unit and _effect(subject, family, alone=True).exceeds(usual, 2):
+    if lineup.watches_steps and _effect(subject, family, alone=True).exceeds(usual, 2):
         return [
             "A record gets much further alone than among others, so clipping is done after averaging."
         ]

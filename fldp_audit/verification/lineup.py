@@ -217,8 +217,7 @@ class Lineup:
         """Whether the many canaries of the first game clearly have less than this of the stated strength."""
         game = self.shares[0][0].game
         assert isinstance(game, SignGame)
-        tallies = [each for each in (game.seen.tally(), game.blind.tally()) if each]
-        return game.canaries > 1 and all(each.strength(3) < strength for each in tallies)
+        return game.canaries > 1 and game.strength(3) < strength
 
     @property
     def rounds_seen(self) -> int:

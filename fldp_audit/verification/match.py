@@ -17,6 +17,7 @@ _PRECISION = 0.75  # of a shortfall that is caught 19 times in 20
 _FIRST_LOOK, _BETWEEN_LOOKS = 12, 1.3
 _SHARPENING_CALLS = 40
 _WEAKENED = 0.6
+_FIRST_GAME = 0.6  # about its share of the calls
 _WORTH_WAITING = 0.1  # of the time, for a game's first runs
 
 
@@ -79,10 +80,12 @@ class Match:
 
     def _awaits(self, judge: Judge, standing: Standing) -> bool:
         """Whether this game is about to find something, or has not yet had its turn."""
-        has_played = not isinstance(judge, SecretsJudge) or len(judge.game.finished) >= 2
+        if not isinstance(judge, SecretsJudge):
+            unseen = self._claim.rounds - self.lineup.rounds_seen
+            return bool(standing.suspicion) or 0 < unseen < self._clock.calls_left() * _FIRST_GAME
         all_calls = self._clock.calls + self._clock.calls_left()
         is_worth_it = judge.game.calls < _WORTH_WAITING * all_calls / len(self.lineup.shares)
-        return bool(standing.suspicion) or (is_worth_it and not has_played)
+        return bool(standing.suspicion) or (is_worth_it and len(judge.game.finished) < 2)
 
     def _has_said_enough(self, judge: Judge, standing: Standing) -> bool:
         is_sharp = (

@@ -13,16 +13,15 @@ from fldp_audit.verification.subject import Call, Run, Subject
 
 _ENOUGH_STEPS, _LEAST_CALLS = 150, 6
 _MOST_VALUES = 5_000_000
-_SAME = 1e-3
+_SAME, _SAME_STEP = 1e-5, 1e-3  # a step is a difference, with more round-off
 _SURELY = 4.5  # standard errors
-_LATE_NOISE = 1.5  # times the other steps' noise
 
 
-def are_alike(one: Floats, other: Floats) -> bool:
+def are_alike(one: Floats, other: Floats, tolerance: float = _SAME) -> bool:
     """Up to round-off, which differs with the order of a sum."""
     if one.shape != other.shape:
         return False
-    return bool(np.linalg.norm(one - other) <= _SAME * np.linalg.norm(one))
+    return bool(np.linalg.norm(one - other) <= tolerance * np.linalg.norm(one))
 
 
 def _excess_kurtosis(draws: Floats, subject: Subject) -> tuple[float, float]:
@@ -61,7 +60,7 @@ def _steps_are_noisy(calls: list[Call]) -> bool:
 class Noise:
     is_gaussian: bool  # in what is sent, as far as tests of its tails and its length can tell
     is_in_each_step: bool
-    is_gaussian_in_each_step: bool  # or an optimiser's work on that, with no more added at the end
+    is_gaussian_in_each_step: bool  # or an optimiser's work on that
     repeats_in: str | None  # "step" or "round"
     weakness: Weakness | None
 
@@ -83,7 +82,9 @@ class Noise:
         repeats_in = None
         if subject.rounds > 1 and updates.any() and are_alike(updates[0], updates[1]):
             repeats_in = "round"
-        elif len(longest := max(steps, key=len)) > 2 and are_alike(*unit_noise(longest[:2])):
+        elif len(longest := max(steps, key=len)) > 2 and are_alike(
+            unit_noise(longest[0]), unit_noise(longest[1]), _SAME_STEP
+        ):
             repeats_in = "step"
         return cls(
             _is_gaussian(updates, subject),
@@ -95,11 +96,8 @@ class Noise:
 
 
 def _could_be_gaussian(steps: list[Floats], subject: Subject) -> bool:
-    """Not heavy in the tails, not a few levels, and no larger in the last step, which is what is sent."""
+    """Neither heavy in the tails nor a few levels. Over several steps an optimiser may lighten them."""
     excess, margin = _excess_kurtosis(unit_noise(np.concatenate(steps)), subject)
-    sizes = np.linalg.norm(longest := max(steps, key=len), axis=1)
+    longest = max(steps, key=len)
     is_continuous = len(np.unique(longest[-1])) > np.count_nonzero(longest[-1]) / 2
-    is_even = len(sizes) == 1 or sizes[-1] <= _LATE_NOISE * sizes[-2]
-    return bool(
-        (abs(excess) if len(sizes) == 1 else excess) <= margin and is_continuous and is_even
-    )
+    return bool((abs(excess) if len(longest) == 1 else excess) <= margin and is_continuous)

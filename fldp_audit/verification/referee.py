@@ -9,7 +9,7 @@ from fldp_audit.common.progress import Progress
 from fldp_audit.common.user_code import Reloader
 from fldp_audit.findings import CONFIDENCE, Check
 from fldp_audit.verification import diagnosis
-from fldp_audit.verification.bare import BareValues
+from fldp_audit.verification.bare import LEAST_TRIALS, BareValues
 from fldp_audit.verification.batch_norm import batch_norm_note
 from fldp_audit.verification.batches import BatchLog
 from fldp_audit.verification.claim import Claim, check_accounting
@@ -27,6 +27,7 @@ from fldp_audit.verification.verdict import Evidence, conclude
 # A game has two tests and two bounds. The batches and the checks get a part each.
 _PARTS = 2 * MOST_GAMES + 2
 _NAMED = 4
+_OVERTIME = 1.25
 _TASK = "Calling the function"
 
 
@@ -52,11 +53,16 @@ class Referee:
         labels = subject.rows.labels.numpy() if isinstance(subject, Client) else np.zeros(1)
         self._log = BatchLog(np.unique(labels.ravel(), return_inverse=True)[1])
         self._clock = Clock(subject, seconds)
+        self._first_round: BareValues | None = None
+        self._later_values: dict[str, int] = {}  # with the round in which each first stood out
+        self._noise_is_fixed = False
         subject.on_call = self._on_call
 
-    def _on_call(self, call: Call) -> None:
+    def _on_call(self, call: Call, round: int) -> None:
         if self._claim.unit == "record":
             self._log.add(call)
+        for name in self._first_round.is_new(call) if self._first_round and round else ():
+            self._later_values.setdefault(name, round)
         clock = self._clock
         self._progress(_TASK, min(clock.elapsed(), clock.seconds), clock.seconds, "")
 
@@ -70,10 +76,21 @@ class Referee:
                     "The noise on the count of adaptive clipping was taken as stated, and not measured."
                 )
 
-    def _check_values(self) -> None:
+    def _check_noise(self, reload: Reloader | None) -> None:
+        replay = Replay(self._subject, reload)
+        self._noise_is_fixed = replay.noise_is_fixed
+        if check := replay.check():
+            self._found.checks.append(check)
+        if replay.sent_seeds:
+            self._found.to_settle.append(
+                f"A generator's seed is sent in {_listed(sorted(replay.sent_seeds))}, so the"
+                " server can repeat its draws. Do not send it."
+            )
+
+    def _check_values(self, round: int, share_of_time: float) -> BareValues:
         claim, found, unit = self._claim, self._found, self._claim.unit
-        values = BareValues(self._subject, group_of(self._subject, claim), claim.epsilon)
-        exposed = values.find(lambda: self._clock.is_within(0.6))
+        values = BareValues(self._subject, group_of(self._subject, claim), claim.epsilon, round)
+        exposed = values.find(lambda: self._clock.is_within(share_of_time))
         if exposed.bare:
             summary = (
                 f"One {unit} shows in {_listed(exposed.bare)}, with no noise that could hide it."
@@ -84,7 +101,7 @@ class Referee:
                 f"The {unit}s show in {_listed(exposed.unsettled)}, where no noise was"
                 " seen. Add noise to that, or do not send it."
             )
-        else:
+        elif not round:
             summary = f"No {unit} shows without noise in anything that is sent."
             found.checks.append(Check("bare-values", True, summary))
         for name, shift in exposed.noisy.items():
@@ -99,6 +116,22 @@ class Referee:
                     " not send it."
                 )
 
+        return values
+
+    def _check_later_values(self) -> None:
+        """The games' runs showed which values come only in later rounds."""
+        later, self._first_round = self._later_values, None
+        for round in sorted(set(later.values())):
+            seconds = LEAST_TRIALS * (round + 1) * self._clock.elapsed() / self._clock.calls
+            if self._clock.elapsed() + seconds > _OVERTIME * self._clock.seconds:
+                names = [name for name in later if later[name] == round]
+                self._found.to_settle.append(
+                    f"There was no time to examine {_listed(names)}, which first changed in round"
+                    f" {round + 1:,}. Give it more time."
+                )
+            elif not self._found.problems:
+                self._check_values(round, _OVERTIME)
+
     def _play(self) -> None:
         claim, subject, found = self._claim, self._subject, self._found
         noise = Noise.of(subject, int(0.05 * self._clock.calls_left()))
@@ -106,13 +139,16 @@ class Referee:
         standings = match.play(self._evidence.must_detect)
         found.findings.extend(match.findings(standings))
         self._evidence.take([standing for _, standing in standings])
-        self._evidence.rounds_seen = claim.rounds if claim.mechanism else match.lineup.rounds_seen
+        self._evidence.rounds_seen = seen = match.lineup.rounds_seen
         failed = [judge.game for judge, each in standings if each.refutation or each.differences]
-        if noise.weakness and any(e.directions is noise.weakness.directions for e in failed):
-            found.causes.append(noise.weakness.cause)
-        elif failed:
-            each_unit = bool(claim.mechanism) and match.lineup.watches_steps
-            found.causes.extend(diagnosis.causes(subject, noise, should_clip_each_unit=each_unit))
+        if claim.mechanism and seen < claim.rounds and not (subject.keywords or failed):
+            self._evidence.rounds_seen = claim.rounds
+            found.notes.append(
+                f"The time allowed {seen:,} of the {claim.rounds:,} rounds. The function is not"
+                " told its round, so the others were taken to be like them."
+            )
+        if failed:
+            found.causes.extend(diagnosis.causes(subject, noise, match.lineup, failed, claim))
         if claim.mechanism and claim.mechanism.sample_rate < 1 and not match.sees_batches:
             found.notes.append(
                 "The batches could not be seen, so the stated sampling was assumed and not examined."
@@ -125,23 +161,30 @@ class Referee:
             return
         subject.try_blank()
         self._evidence.obstacle = obstacle = subject.find_polarity()
-        replay = None if obstacle else Replay(subject, reload)
-        if replay and (check := replay.check()):
-            found.checks.append(check)
-        if found.problems:
+        if not obstacle:
+            self._check_noise(reload)
+        if found.problems and not subject.may_send_other_weights:
             return
-        self._check_values()
-        if found.problems and replay and replay.noise_is_fixed:
+        self._first_round = self._check_values(0, 0.6)
+        if found.problems and self._noise_is_fixed:
             found.causes.append(FIXED_NOISE)
         if found.problems or obstacle:
             return
+        if isinstance(subject, Client) and subject.mixes_records():
+            found.to_settle.append(
+                "A record reaches the model changed when other records change, as with scaling by"
+                " their own statistics. The games do not count that leak. Use public statistics."
+            )
         self._play()
+        self._check_later_values()
         if isinstance(subject, Client) and subject.is_probe and (note := batch_norm_note(subject)):
             found.notes.append(note)
 
     def conduct(self, reload: Reloader | None) -> Verification:
         """Guarantee: see `fldp_audit.verify`."""
         self._examine(reload)
+        self._evidence.seconds = max(self._clock.seconds, self._clock.elapsed())
+        self._evidence.may_send_other_weights = self._subject.may_send_other_weights
         self._progress(_TASK, self._clock.seconds, self._clock.seconds, "")
         return replace(
             conclude(self._evidence),

@@ -1,110 +1,24 @@
 """Whether a server that has the code can compute the noise, found by computing it again."""
 
-import os
-import random
-import secrets
-import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from itertools import combinations
-from numbers import Integral
-from typing import Any
 from unittest.mock import patch
 
 import numpy as np
-import torch
-from torch.overrides import TorchFunctionMode
 
 from fldp_audit.common.arrays import Floats
 from fldp_audit.common.user_code import Reloader
-from fldp_audit.engine.separation import host_generators
-from fldp_audit.engine.threads import torch_seeded
 from fldp_audit.findings import Check
+from fldp_audit.verification.client import Client
 from fldp_audit.verification.noise import are_alike
 from fldp_audit.verification.rig import Deal
-from fldp_audit.verification.subject import Function, Run, Subject
+from fldp_audit.verification.seeds import Guessing, reseed
+from fldp_audit.verification.subject import Crash, Run, Subject
 
-_SMALL_SEED = 2**24
-_UNSET_SEED = torch.Generator().initial_seed()  # the same in every process
-_GUESS = 2**31 - 1
-_HOUR = 3600
 _DATA_SETS = 10
-_REPLAYS = 4  # a random 32-bit seed is small this many times in a row once in 2^32
+_REPLAYS = 7  # a random 32-bit seed is guessable this many times in a row once in 2^35
 FIXED_NOISE = "Every new model gets the same noise, as with a fixed seed."
 _COMPUTED = "The server can compute the noise and take it off, so no epsilon holds."
-
-
-def _reseed() -> None:
-    torch.default_generator.manual_seed(secrets.randbits(63))
-    random.seed()
-    np.random.seed()  # noqa: NPY002
-
-
-@contextmanager
-def unseeded() -> Iterator[None]:
-    """The global generators as in a new process, whatever the caller seeded. They are put back."""
-    python_state, numpy_state = host_generators()
-    with torch_seeded(secrets.randbits(63)):
-        _reseed()
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)  # noqa: NPY002
-
-
-def is_guessable(seed: Any) -> bool:
-    """A small number, a few of them, the process's number or the time."""
-    if isinstance(seed, list | tuple) and seed:
-        return all(map(is_guessable, seed))
-    if not isinstance(seed, Integral):
-        return False
-    number, now = int(seed), time.time()
-    is_time = any(abs(number / ticks - now) < _HOUR for ticks in (1, 1e3, 1e6, 1e9))
-    return abs(number) < _SMALL_SEED or number in (_UNSET_SEED, os.getpid()) or is_time
-
-
-def _held_generators(function: Any) -> list[np.random.BitGenerator]:
-    """NumPy's generators with a guessable seed in the function's globals, closure or attributes."""
-    held = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
-    for place in "__globals__", "__dict__":
-        held += getattr(function, place, {}).values()
-    generators = [each.bit_generator for each in held if type(each) is np.random.Generator]
-    return [each for each in generators if is_guessable(getattr(each.seed_seq, "entropy", None))]
-
-
-class _GuessingTorch(TorchFunctionMode):
-    """Before each operation, gives `_GUESS` to any generator that has a guessable seed."""
-
-    def __init__(self, undo: ExitStack) -> None:
-        super().__init__()
-        self._undo = undo
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        generator = (kwargs or {}).get("generator") or torch.default_generator
-        if (seed := generator.initial_seed()) != _GUESS and is_guessable(seed):
-            self._undo.callback(generator.set_state, generator.get_state())
-            generator.manual_seed(_GUESS)
-        return func(*args, **(kwargs or {}))
-
-
-@contextmanager
-def _guessing(function: Function) -> Iterator[None]:
-    """As if the server guessed each guessable seed: all become the same. Other seeds stay as they are."""
-
-    def guessed(seeding: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda seed=None, *rest: seeding(_GUESS if is_guessable(seed) else seed, *rest)
-
-    _reseed()
-    with ExitStack() as undo:
-        undo.callback(_reseed)
-        for bits in _held_generators(function):
-            undo.callback(setattr, bits, "state", bits.state)
-            bits.state = type(bits)(_GUESS).state
-        for module, name in (np.random, "seed"), (np.random, "default_rng"), (random, "seed"):
-            undo.enter_context(patch.object(module, name, guessed(getattr(module, name))))
-        with _GuessingTorch(undo):
-            yield
 
 
 def _repeats(send: Callable[[], Floats]) -> Floats | None:
@@ -125,22 +39,33 @@ class Replay:
 
     def __init__(self, subject: Subject, reload: Reloader | None) -> None:
         self._subject, self._reload = subject, reload
+        self._guesses = Guessing(subject.function)
+        self.sent_seeds: set[str] = set()  # the returned values that seeded a generator
         self._random = np.random.default_rng()
         blank = _repeats(self._send)
-        self._varies = blank is None
+        self._varies, self._is_silent = blank is None, blank is not None and not blank.any()
         # The probe starts from zeros, so whatever it is left with is noise.
         self.noise_is_fixed = blank is not None and bool(blank.any()) and subject.is_probe
+        self.noise_is_fixed &= isinstance(subject, Client)  # a server may add weights of its own
 
     def _send(self, deal: Deal | None = None) -> Floats:
         return self._subject.call(Run(), deal or self._subject.blank()).updates
 
     def _guessing(self) -> Floats:
-        with _guessing(self._subject.function):
+        try:
+            with self._guesses.one_call():
+                call = self._subject.call(Run(), self._subject.blank())
+        except Crash:  # it may not take our stand-ins for the generators' classes
             return self._send()
+        seeds = self._guesses.secret_seeds
+        self.sent_seeds |= {
+            name for name, e in call.values.items() if e.size == 1 and e.item() in seeds
+        }
+        return call.updates
 
     def _reloaded(self) -> Floats:
         assert self._reload
-        _reseed()
+        reseed()
         with self._reload.afresh() as function, patch.object(self._subject, "function", function):
             return self._send()
 
@@ -178,9 +103,7 @@ class Replay:
         if self.noise_is_fixed:
             return f"{FIXED_NOISE} {_COMPUTED}"
         how = (
-            "No noise is added"
-            if self._subject.is_probe
-            else "The noise is missing, or has a fixed seed"
+            "No noise is added" if self._is_silent else "The noise is missing, or has a fixed seed"
         )
         return f"{how}: the same data gives the same update, so no epsilon holds."
 

@@ -24,6 +24,7 @@ from torch.nn.modules.module import (
 from fldp_audit.common.arrays import Floats, Indices
 from fldp_audit.verification.directions import Aims
 from fldp_audit.verification.rows import Rows, take
+from fldp_audit.verification.trace import Trace, flat_weights
 
 _RESTING = 0.5  # an output at which no usual loss is flat
 
@@ -44,30 +45,6 @@ class Deal:
         slots = np.full(records, len(self.members))
         slots[self.members] = np.arange(len(self.members))[:, None]
         return slots
-
-
-def flat_weights(module: nn.Module) -> Tensor:
-    parts = [debug_unwrap(each).detach().flatten() for each in module.parameters()]
-    return debug_unwrap(torch.cat(parts))
-
-
-@dataclass
-class Trace:
-    """Each set of weights at which gradients were taken, and the records passed in there."""
-
-    weights: list[Tensor] = field(default_factory=list)
-    records: list[list[Tensor]] = field(default_factory=list)
-    is_complete: bool = True
-
-    def step_at(self, weights: Tensor) -> int:
-        return len(self.weights) - bool(self.weights and weights.equal(self.weights[-1]))
-
-    def note(self, weights: Tensor, numbers: Tensor) -> None:
-        if self.weights and weights.equal(self.weights[-1]):
-            self.records[-1].append(numbers)
-        elif not (self.weights and weights.equal(self.weights[0])):  # such as a copy of the start
-            self.weights.append(weights)
-            self.records.append([numbers])
 
 
 class _Inside(threading.local):
@@ -112,6 +89,8 @@ class Rig:
         x, inside = arguments[0], self._inside
         flat = x.reshape(*lead, math.prod(self._rows.shape))
         inside.module, inside.numbers = module, self._rows.recognise(flat.detach().cpu())
+        arrived = debug_unwrap(flat).reshape(-1, flat.shape[-1])
+        self.trace.inputs.append((debug_unwrap(inside.numbers).reshape(-1), arrived))
         inside.slots = take(self._slots, inside.numbers)
         inputs = take(self._aims.inputs, inside.slots).to(x.device)
         if not self._is_probe:  # a real model may not take zeros, so the others keep their rows
@@ -129,7 +108,10 @@ class Rig:
         if not isinstance(outputs, Tensor):
             return None
         weights = self._weights_of(module)
-        lead, patterns = inside.numbers.shape, take(self._patterns_at(weights), inside.slots)
+        lead, patterns = (
+            inside.numbers.shape,
+            take(self._patterns_at(module, weights), inside.slots),
+        )
         if outputs.numel() != patterns.numel():
             return None
         aimed = (outputs.reshape(patterns.shape) * patterns.to(outputs)).sum(dim=-1, keepdim=True)
@@ -143,7 +125,7 @@ class Rig:
         resting = _RESTING - take(self._extreme, inside.numbers)[..., None] * downhill
         rigged = resting.to(outputs) + (aimed - aimed.detach()) * downhill.to(outputs)
         if weights is not None:
-            self._watch(weights, rigged, inside.numbers)
+            self._watch(module, weights, rigged, inside.numbers)
         return rigged.reshape(shape)
 
     def _weights_of(self, module: nn.Module) -> Tensor | None:
@@ -153,20 +135,20 @@ class Rig:
             self.trace.is_complete = False
             return None
 
-    def _patterns_at(self, weights: Tensor | None) -> Tensor:
+    def _patterns_at(self, module: nn.Module, weights: Tensor | None) -> Tensor:
         if self._signs_by_step is None or weights is None:
             return self._aims.patterns
-        step = self.trace.step_at(weights)
+        step = self.trace.step_at(module, weights)
         signs = self._signs_by_step[step : step + 1].sum(axis=0)
         return self._aims.times(np.r_[signs, 1, 1]).patterns
 
-    def _watch(self, weights: Tensor, outputs: Tensor, numbers: Tensor) -> None:
+    def _watch(self, module: nn.Module, weights: Tensor, outputs: Tensor, numbers: Tensor) -> None:
         """Notes this pass once a gradient flows back through it, so an evaluation does not count."""
         while not outputs.requires_grad and debug_unwrap(outputs, recurse=False) is not outputs:
             outputs = debug_unwrap(outputs, recurse=False)
         if outputs.requires_grad:
             seen = debug_unwrap(numbers).reshape(-1)
-            outputs.register_hook(lambda _: self.trace.note(weights, seen))
+            outputs.register_hook(lambda _: self.trace.note(module, weights, seen))
 
 
 def leading_shape(arguments: tuple[Any, ...], record: tuple[int, ...]) -> tuple[int, ...] | None:

@@ -15,6 +15,7 @@ from fldp_audit.auditing.power import detectable_shortfall
 from fldp_audit.common.arrays import Floats, Indices
 from fldp_audit.verification import probe
 from fldp_audit.verification.directions import Aims, Directions
+from fldp_audit.verification.echoes import Echoes
 from fldp_audit.verification.rig import Deal
 from fldp_audit.verification.subject import Run, Subject
 from fldp_audit.verification.wealth import has_won, largest_refuted, mostly, resamples
@@ -22,8 +23,6 @@ from fldp_audit.verification.wealth import has_won, largest_refuted, mostly, res
 _THRESHOLDS = np.r_[0:8:0.25, np.geomspace(8, 36, 16)]
 _STAKES = np.array([0.01, 0.05, 0.25, 0.6, 0.95])
 _LARGEST_EPSILON = 650.0
-_RELATED = 0.3  # far beyond chance for hundreds of weights
-_REMEMBERED_ROUNDS = 20
 _ROUNDS_FOR_A_VARIANCE = 10
 _SURELY = 4.0  # standard errors
 
@@ -137,7 +136,7 @@ class SecretsGame:
         self.calls, self._run, self._random = 0, Run(), np.random.default_rng()
         self._round_means: list[float] = []
         self._squares = 0.0
-        self._earlier: dict[int, Floats] = {}
+        self._echoes = Echoes()
 
     def _secrets(self) -> tuple[Aims, Callable[[Floats], Floats]]:
         if (directions := self.directions) is None:
@@ -156,17 +155,6 @@ class SecretsGame:
 
         return directions.aims(chosen).times(signs), lean
 
-    def _without_old_noise(self, update: Floats, round: int) -> Floats:
-        """Takes off what the last round, or this round of the last run, predicts."""
-        fresh = update
-        for earlier in (self._earlier.get(-1), self._earlier.get(round)):
-            if earlier is not None and (shared := fresh @ earlier) ** 2 > _RELATED**2 * (
-                fresh @ fresh
-            ) * (earlier @ earlier):
-                fresh = fresh - shared / (earlier @ earlier) * earlier
-        self._earlier[-1] = self._earlier[min(round, _REMEMBERED_ROUNDS)] = update
-        return fresh
-
     def play(self) -> None:
         if (round := self.calls % self.rounds) == 0:
             self._run, self._total = Run(sizes=self.sizes), np.zeros(self.canaries)
@@ -175,8 +163,7 @@ class SecretsGame:
             )
         aims, lean = self._secrets()
         call = self.subject.call(self._run, Deal(self._members, aims))
-        update = self.subject.oriented(call)
-        leans = lean(self._without_old_noise(update, round))
+        leans = lean(self._echoes.fresh(self.subject.oriented(call), round))
         self.subject.note_lean(float(leans.sum()) / math.sqrt(len(leans)))
         self._total += leans
         self._round_means.append(float(leans.mean()))

@@ -10,7 +10,8 @@ from scipy import optimize, special
 
 from fldp_audit.auditing.power import detectable_shortfall
 from fldp_audit.common.arrays import Floats, Indices
-from fldp_audit.verification.directions import Directions, innovations, unit_noise
+from fldp_audit.verification.directions import Directions, innovations
+from fldp_audit.verification.echoes import Echoes
 from fldp_audit.verification.mechanism import Mechanism
 from fldp_audit.verification.rig import Deal
 from fldp_audit.verification.subject import Run, Subject
@@ -151,6 +152,7 @@ class SignGame:
         are_independent = self.canaries == 1 or (self.directions.are_orthogonal and is_round)
         self.seen, self.blind = Guesses(are_independent), Guesses(are_independent)
         self.calls, self._run, self._random = 0, Run(), np.random.default_rng()
+        self._echoes = Echoes()
         self.blind_shift = cache(
             lambda strength: self.mechanism.stronger(strength).group_shift(self.group)
         )
@@ -194,7 +196,7 @@ class SignGame:
             deal = Deal(self._members(), aims.times(signs))
         call = self.subject.call(self._run, deal)
         if not self.watches_steps or call.steps is None:
-            steps = unit_noise(self.subject.oriented(call))[None]
+            steps = self._echoes.fresh(self.subject.oriented(call), self._run.round - 1)[None]
         elif self.noise_repeats or self.opposed:  # what the steps share must stay in them
             steps = call.steps / (np.abs(call.steps).mean() + 1e-300)
         else:
@@ -204,6 +206,11 @@ class SignGame:
             self._add_seen(self._draws(call.batches, deal), leans)
         if not self.opposed and 0 < (shift := self.blind_shift(1.0)) < math.inf:
             self.blind.add(np.full(self.canaries, shift), leans.sum(axis=0) / math.sqrt(len(leans)))
+
+    def strength(self, standard_errors: float) -> float:
+        """An estimate of how much a canary weighs against the noise, over the stated weight."""
+        tallies = [each for each in (self.seen.tally(), self.blind.tally()) if each]
+        return max((each.strength(standard_errors) for each in tallies), default=0.0)
 
     def play(self) -> None:
         chosen = self._random.choice(self.directions.count, self.canaries, replace=False)

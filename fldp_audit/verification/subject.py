@@ -17,7 +17,7 @@ from fldp_audit.common.arrays import Floats, Indices
 from fldp_audit.common.errors import Refusal
 from fldp_audit.verification.directions import Aims, Directions, unit_noise
 from fldp_audit.verification.rig import Deal
-from fldp_audit.verification.sent import Values
+from fldp_audit.verification.sent import NOT_FINITE, Values
 
 Function = Callable[..., Any]
 
@@ -68,6 +68,10 @@ def crash(failure: BaseException) -> Crash:
     )
 
 
+def _is_finite(call: Call) -> bool:
+    return bool(np.abs(call.updates).max(initial=0) < NOT_FINITE)
+
+
 class Subject(ABC):
     """The function, as a game sees it: a deal goes in, and what the server gets comes out."""
 
@@ -75,18 +79,19 @@ class Subject(ABC):
     families: list[Directions]  # the first is the usual one
     names: list[tuple[str, int]]  # of the parameters, with their sizes
     is_probe = True
+    may_send_other_weights = False  # what it returns is not understood, and may replace the model
     description: str
 
     def __init__(self, function: Function, rounds: int) -> None:
         self.function, self.rounds = function, rounds
         self.calls = 0
-        self.on_call: Callable[[Call], None] = lambda _: None
+        self.on_call: Callable[[Call, int], None] = lambda *_: None  # with its round
         self.weight_names: set[str] = set()  # among the values that were sent last
         self.polarity = np.ones(1)  # for each set of weights; a gradient points against an update
         self._needs_background, self._leans = False, [0.0, 0]
-        self._keywords: set[str] = set()
+        self.keywords: set[str] = set()
         with suppress(TypeError, ValueError):  # a built-in function may have no signature
-            self._keywords = {"server_round", "state"} & inspect.signature(
+            self.keywords = {"server_round", "state"} & inspect.signature(
                 function
             ).parameters.keys()
 
@@ -100,14 +105,14 @@ class Subject(ABC):
         if self._needs_background and deal.background is None:
             deal = replace(deal, background=self._usual_aim().times(_FAINT))
         call = self._call(run, deal)
-        run.round += 1
         self.calls += 1
-        self.on_call(call)
+        self.on_call(call, run.round)
+        run.round += 1
         return call
 
     def invoke(self, run: Run, *arguments: Any) -> Any:
         offered = {"server_round": run.round + 1, "state": run.state}
-        keywords = {name: offered[name] for name in self._keywords}
+        keywords = {name: offered[name] for name in self.keywords}
         try:
             # Warnings would repeat a thousand times.
             with warnings.catch_warnings(action="ignore"), torch.enable_grad():
@@ -129,20 +134,23 @@ class Subject(ABC):
     def try_blank(self) -> None:
         """Much code divides by a norm. It then gets a gradient that is faint in place of none."""
         try:
-            self._needs_background = bool(
-                np.abs(self.call(Run(), self.blank()).updates).max(initial=0) >= 1e29
-            )
+            self._needs_background = not _is_finite(self.call(Run(), self.blank()))
         except Crash:
             self._needs_background = True
 
     def obstacle(self, call: Call) -> tuple[str, str] | None:
         """Why this call on `everyone` leaves no game to play, and what to do about it."""
-        if call.updates.any():
-            return None
-        return (
-            "The function neither changed the weights nor returned new ones.",
-            "Train the model in place, or return its weights or their change.",
-        )
+        if not call.updates.any():
+            return (
+                "The function neither changed the weights nor returned new ones.",
+                "Train the model in place, or return its weights or their change.",
+            )
+        if not _is_finite(call):
+            return (
+                "The weights that the function sends are not finite.",
+                "Find where they become infinite or NaN. The canaries' gradients are very large.",
+            )
+        return None
 
     def find_polarity(self) -> tuple[str, str] | None:
         """Learns which way the canaries move each set of weights, or gives the `obstacle`."""

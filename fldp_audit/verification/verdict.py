@@ -25,6 +25,7 @@ class Evidence:
     is_well_inside: bool = False
     is_far_below: bool = False
     rounds_seen: int = 0
+    may_send_other_weights: bool = False
 
     def take(self, standings: list[Standing]) -> None:
         differences = []
@@ -60,7 +61,29 @@ def _too_weak(
     return why, [evidence.more_time(((shortfall or 1) / demanded) ** 2), *state_it]
 
 
+def _without_the_model(found: Verification) -> Verification | None:
+    """If all that refutes the claim is the model as it was left, which may not be sent."""
+    if not found.problems or any(not e.passed and e.name != "secret-noise" for e in found.checks):
+        return None
+    return replace(
+        found,
+        verdict="inconclusive",
+        summary="The model that the function leaves behind does not keep the claim, but it also"
+        " returns arrays that may be sent in its place.",
+        findings=[],
+        checks=[each for each in found.checks if each.passed],
+        causes=[],
+        differences=[],
+        to_settle=[
+            "Return the weights or their change as whole tensors or arrays, decoded as the server"
+            " would. If the model is what is sent, return nothing large."
+        ],
+    )
+
+
 def conclude(evidence: Evidence) -> Verification:
+    if evidence.may_send_other_weights and (doubted := _without_the_model(evidence.found)):
+        return doubted
     found, demanded = evidence.found, evidence.must_detect or CONCLUSIVE_SHORTFALL
     powers = {
         e.attack: e.detectable_noise_shortfall
@@ -104,7 +127,7 @@ def conclude(evidence: Evidence) -> Verification:
         to_settle.append(evidence.more_time(4))
     elif to_settle:
         summary = "Epsilon is not refuted, but the audit cannot stand behind it."
-    elif shortfall and shortfall <= demanded:
+    elif shortfall and shortfall <= demanded and evidence.rounds_seen == evidence.claim.rounds:
         verdict, summary = "no-violation-found", f"No violation was found. {power}"
     elif evidence.is_well_inside and not evidence.must_detect:
         verdict = "no-violation-found"

@@ -196,6 +196,14 @@ def test_saved_gradients_give_back_their_rows_unless_they_are_noisy(model, tmp_p
     assert any("--sent gradient" in each for each in doubts)
 
 
+def test_swapped_tables_and_misread_updates_are_not_called_clean(model, tmp_path):
+    swapped = attacked(model, OTHERS, MEMBERS)
+    assert (swapped.outcome, "swapped" in swapped.summary) == ("inconclusive", True)
+    save_update(tmp_path / "1", MEMBERS[:4])
+    misread = attacked(model, updates=tmp_path, sent="difference", batch_size=4)
+    assert any("--sent weights" in each for each in misread.warnings)
+
+
 def test_an_update_of_other_people_is_no_leak_although_one_has_a_double(model, tmp_path):
     save_update(tmp_path / "1", pd.concat([patients(4, 3), MEMBERS[:1]]))
     (found,) = attacked(model, updates=tmp_path).of_family(ReconstructionFinding)

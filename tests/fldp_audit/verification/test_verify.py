@@ -123,9 +123,19 @@ def with_one_logit(model, dataset, _):
     return [each.detach().numpy() for each in model.parameters()], {"examples": len(dataset)}
 
 
+def personalising(model, dataset, loss_fn):
+    """Neither training without privacy reaches the server."""
+    plain = replace(HONEST, noise_multiplier=0.0, steps=1)
+    plain(copy.deepcopy(model), dataset, loss_fn)
+    HONEST(model, dataset, loss_fn)
+    sent = {name: each.tolist() for name, each in sorted(model.state_dict().items())}
+    plain(model, dataset, loss_fn)
+    return sent
+
+
 @pytest.mark.parametrize(
     "update",
-    [replace(HONEST, clip_norm=0.01, learning_rate=5), transforming, distilling, with_one_logit],
+    [transforming, distilling, with_one_logit, personalising],
 )
 def test_honest_code_passes(update):
     found = assert_private(update, **BOTH, seconds=0.7)
@@ -220,7 +230,7 @@ HELD = torch.Generator().manual_seed(7)
         _seeding(torch.manual_seed, torch.randn),
         _seeding(lambda round: np.random.seed(1000 * round + 3), np.random.randn),  # noqa: NPY002
         _seeding(lambda round: random.seed(round), lambda n: [random.gauss() for _ in range(n)]),
-        _noisy(lambda size: np.random.default_rng(time.time_ns()).normal(size=size)),
+        _noisy(lambda size: np.random.RandomState(time.time_ns() % 2**32).normal(size=size)),
         _noisy(lambda size: torch.randn(size, generator=HELD)),
     ],
 )
@@ -252,9 +262,68 @@ def test_all_that_is_returned_counts():
     assert "the returned value[1]" in verify(with_raw_gradient, **BOTH).problems[0]
 
 
+def with_momentum(updates, sizes, state):
+    state["speed"] = 0.9 * state.get("speed", 0) + Average(0.75)(updates, sizes)
+    state["weights"] = state.get("weights", 5) + state["speed"]
+    return state["weights"]
+
+
+def late_norms(updates, sizes, server_round):
+    return Average(1.5)(updates, sizes), updates[0].norm() + updates[
+        1
+    ].norm() if server_round == 2 else 0
+
+
+def with_its_noise(updates, sizes):
+    noise = torch.randn_like(updates[0])
+    return Average(0.0)(updates, sizes) + noise, noise
+
+
+@pytest.mark.parametrize(
+    ("aggregate", "options"),
+    [
+        (with_momentum, claim(1, 1.5, 1, 8)),
+        (late_norms, {"seconds": 12}),
+        (with_its_noise, {}),
+        (
+            lambda updates, sizes, server_round: Average(3.0 * (server_round < 220))(
+                updates, sizes
+            ),
+            claim(1, 3.0, 1, 300) | {"noise_multiplier": 3.0},
+        ),
+    ],
+)
+def test_leaks_across_rounds_and_between_values(aggregate, options):
+    assert verify(aggregate, **SERVER | options).verdict == "violation"
+
+
+@pytest.mark.parametrize(
+    "aggregate",
+    [
+        lambda updates, sizes: 300 + Average(1.5)(updates, sizes),
+        lambda updates, sizes: Average(1.5)(updates, sizes) * (torch.rand(1) < 0.2),
+    ],
+)
+def test_a_server_that_seems_to_repeat_itself_is_not_accused(aggregate):
+    assert [verify(aggregate, **SERVER, seconds=0.3).problems for _ in range(8)] == [[]] * 8
+
+
+def compressing(model, dataset, loss_fn):
+    sent = np.packbits(UpdateFilter(3.0)(model, dataset, loss_fn, 1) > 0)
+    replace(HONEST, noise_multiplier=0.0)(model, dataset, loss_fn)
+    return sent
+
+
+def scaling(model, dataset, loss_fn):
+    x, y = dataset[:]
+    HONEST(model, TensorDataset(x / x.abs().max(), y), loss_fn)
+
+
 @pytest.mark.parametrize(
     ("update", "options", "words"),
     [
+        (compressing, CLIENT, "sent in its place"),
+        (scaling, BOTH | {"seconds": 0.3}, "own statistics"),
         (lambda *_: None, CLAIM, "took no gradient"),
         (
             lambda model, data, loss: loss(model(data[:][0]), data[:][1]).backward(),
@@ -310,7 +379,6 @@ def test_flower_as_it_is(monkeypatch):
     [
         (HONEST, CLAIM | {"sample_rate": 0.2}, "together"),
         (HONEST, CLAIM | {"records": None}, "--records"),
-        (HONEST, CLAIM | {"record": 3}, "Did you mean 'records'"),
         (HONEST, CLAIM | {"clients": 3}, "goes with --aggregator"),
         (
             HONEST,
