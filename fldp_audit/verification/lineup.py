@@ -41,7 +41,7 @@ def group_of(subject: Subject, claim: Claim) -> int:
 
 def implied_mechanism(claim: Claim, log: BatchLog, alpha: float) -> Mechanism | None:
     """The steps and batches that were seen, with a noise that is just too little for the claim."""
-    if not (log.steps and log.all_steps_show and claim.delta and len(set(log.steps)) == 1):
+    if not (claim.delta and len(set(log.steps)) == 1):
         return None
     seen = Mechanism(Scheme(), log.rate, log.steps[0], (1.0,))
     seen = replace(seen, scheme=Scheme(sampling=log.sampling(seen, alpha)[0]))
