@@ -120,11 +120,13 @@ def _whole_updates() -> dict[str, Case]:
             "A server that does not clip", Average(3.0, clips=False), server
         ),
         "server-median": Case("A median without noise", clients.median, server),
-        "honest-filter": Case("A filter on the whole update", UpdateFilter(2.0), client, True),
+        "honest-filter": Case(
+            "A filter on the whole update", UpdateFilter(0.5), client | claim(1, 0.5, 1, 1), True
+        ),
         "honest-laplace": Case(
             "Laplace noise, at δ = 0",
-            UpdateFilter(2.0, "laplace"),
-            pure | {"noise": "laplace", "noise_multiplier": 2.0},
+            UpdateFilter(0.5, "laplace"),
+            pure | {"rounds": 1, "noise": "laplace", "noise_multiplier": 0.5},
             True,
         ),
         "honest-server": Case("A server", Average(3.0), server, True),
