@@ -15,7 +15,6 @@ _TRIALS = 20
 def _trial(_: str, case: Case) -> Result:
     found = verify(case.function, **case.options)
     return {
-        "title": case.title,
         "verdict": found.verdict,
         "reasons": [item for _, items in found.lists() for item in items],
         "detectable_noise_shortfall": found.detectable_noise_shortfall,
@@ -24,12 +23,12 @@ def _trial(_: str, case: Case) -> Result:
 
 
 def _table(title: str, cases: dict[str, Case], results: list[Result]) -> Table:
-    by_title = defaultdict(list)
+    by_case = defaultdict(list)
     for each in results:
-        by_title[each["title"]].append(each)
+        by_case[each["name"].rpartition("-")[0]].append(each)
     rows = []
-    for case in cases.values():
-        if own := by_title[case.title]:
+    for name, case in cases.items():
+        if own := by_case[name]:
             right = "no-violation-found" if case.is_honest else "violation"
             powers = [each["detectable_noise_shortfall"] or 1 for each in own]
             rows.append(
