@@ -31,7 +31,7 @@ from fldp_audit.external.reconstruction import reconstruct_rows
 from fldp_audit.external.shift import Shift, shift_of
 from fldp_audit.external.tables import Tables, as_codes, read_tables
 from fldp_audit.external.updates import Recording, Sent, read_recording
-from fldp_audit.external.weights import listed
+from fldp_audit.presentation.plain_text import listed
 from fldp_audit.reporting.document import CONFIDENTIAL
 from fldp_audit.reporting.standalone import check_destination, write_document
 from fldp_audit.study import DataOptions, Mark, Study

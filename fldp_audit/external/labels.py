@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fldp_audit.common.errors import Refusal, unknown
 from fldp_audit.external.tables import Tables, as_codes, is_number
-from fldp_audit.external.weights import listed
+from fldp_audit.presentation.plain_text import listed
 from fldp_audit.schema import Classification, Regression, Task
 
 

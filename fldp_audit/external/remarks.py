@@ -6,8 +6,7 @@ from fldp_audit.external.case import Case
 from fldp_audit.external.fit import Fit
 from fldp_audit.external.shift import Shift
 from fldp_audit.external.updates import Recording
-from fldp_audit.external.weights import listed
-from fldp_audit.presentation.plain_text import counted
+from fldp_audit.presentation.plain_text import counted, listed
 from fldp_audit.schema import Classification
 
 

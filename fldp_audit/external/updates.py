@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from fldp_audit.common.arrays import Indices
 from fldp_audit.common.errors import Refusal
 from fldp_audit.external.model import TheirModel
-from fldp_audit.external.weights import listed, named_as
+from fldp_audit.external.weights import named_as
 from fldp_audit.federation.transcript import evenly
+from fldp_audit.presentation.plain_text import listed
 from fldp_audit.store.saved_updates import RECEIVED, ROWS, SENT, SavedUpdate, list_updates
 
 Sent = Literal["weights", "difference", "gradient"]

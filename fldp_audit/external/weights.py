@@ -10,16 +10,11 @@ from torch import Tensor, nn
 
 from fldp_audit.common.errors import Refusal
 from fldp_audit.models.building import with_weights
+from fldp_audit.presentation.plain_text import listed
 
 # Of Opacus, DistributedDataParallel and torch.compile.
 _WRAPPERS = re.compile(r"^(?:(?:_module|module|_orig_mod)\.)+")
 _PICKLES = ".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle"
-_MOST_NAMED = 6
-
-
-def listed(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:

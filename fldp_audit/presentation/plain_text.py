@@ -66,3 +66,9 @@ def as_cell(text: str) -> str:
         if shown.lstrip().startswith(("=", "+", "-", "@")) and not is_harmless
         else shown
     )
+
+
+def listed(names: list[str], most: int = 6) -> str:
+    """The first few names, and how many more there are."""
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more:,} more" if more > 0 else "")

@@ -19,7 +19,7 @@ class Echoes:
     def fresh(self, update: Floats, round: int) -> Floats:
         """What is new in this round's update, in deviations of its noise."""
         update = unit_noise(update)
-        earlier = [*(list(self._latest)[-round:] if round else [])]
+        earlier = list(self._latest)[-round:] if round else []
         earlier += [self._by_round[round]] if round in self._by_round else []
         self._latest.append(update)
         if round < _REMEMBERED_ROUNDS:

@@ -167,7 +167,7 @@ class SignJudge:
         if seen and observed:
             strength = seen.least_strength(alpha)
             return observed.mechanism.stronger(strength) if strength else None
-        factor = blind.least_strength(alpha) if blind and self.is_stated else 0
+        factor = blind.least_strength(alpha) if blind else 0
         strength = self._blind_strength(factor) if factor else 0
         return self.game.mechanism.stronger(strength) if strength else None
 

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 from typing import Self
 
 import numpy as np
@@ -88,8 +87,8 @@ class Mechanism:
     def events(self, rounds: int) -> list[AnyEvent]:
         repeats, rest = divmod(rounds * self.steps, len(self.noise_multipliers))
         counts: Counter[float] = Counter(self.noise_multipliers[:rest])
-        for noise, run in groupby(self.noise_multipliers if repeats else ()):
-            counts[noise] += repeats * len(list(run))
+        for noise in self.noise_multipliers if repeats else ():
+            counts[noise] += repeats
         return self.scheme.events((noise, self.sample_rate, n) for noise, n in counts.items())
 
     def epsilon(self, rounds: int, delta: float, neighbours: Neighbours) -> Bound:

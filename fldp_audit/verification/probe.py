@@ -14,7 +14,6 @@ from fldp_audit.verification.directions import GAIN, Aims, Directions
 SHAPE = LAYERS, OUTPUTS, WIDTH = 4, 2, 256  # the last of each row is its bias
 ROWS = LAYERS * OUTPUTS
 SIZE = ROWS * WIDTH
-INPUTS = ROWS + LAYERS * (WIDTH - 1)  # a gate for each row, and each layer's own inputs
 SECRET_SIZE = LAYERS * (WIDTH - 1)
 
 _DOMINANT = 1e3  # leaves the bias a negligible part of a single weight's canary
@@ -23,6 +22,7 @@ _ACROSS_ROWS, _ALONG_ROW = hadamard(ROWS, float), hadamard(WIDTH, float)[:, ::-1
 
 class GatedLayers(nn.ModuleList):
     def forward(self, x: Tensor) -> Tensor:
+        """`x` has a gate for each row, and then each layer's own inputs."""
         gates, inputs = x[..., :ROWS], x[..., ROWS:].split(WIDTH - 1, dim=-1)
         outputs = torch.cat([layer(own) for layer, own in zip(self, inputs, strict=True)], dim=-1)
         return (outputs * gates).sum(dim=-1, keepdim=True)

@@ -8,6 +8,7 @@ import numpy as np
 from fldp_audit.common.progress import Progress
 from fldp_audit.common.user_code import Reloader
 from fldp_audit.findings import CONFIDENCE, Check
+from fldp_audit.presentation.plain_text import listed
 from fldp_audit.verification import diagnosis
 from fldp_audit.verification.bare import LEAST_TRIALS, BareValues
 from fldp_audit.verification.batch_norm import batch_norm_note
@@ -29,11 +30,6 @@ _PARTS = 2 * MOST_GAMES + 2
 _NAMED = 4
 _OVERTIME = 1.25
 _TASK = "Calling the function"
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
-    return ", ".join(names[:_NAMED]) + more
 
 
 class Referee:
@@ -83,7 +79,7 @@ class Referee:
             self._found.checks.append(check)
         if replay.sent_seeds:
             self._found.to_settle.append(
-                f"A generator's seed is sent in {_listed(sorted(replay.sent_seeds))}, so the"
+                f"A generator's seed is sent in {listed(sorted(replay.sent_seeds), _NAMED)}, so the"
                 " server can repeat its draws. Do not send it."
             )
 
@@ -92,13 +88,11 @@ class Referee:
         values = BareValues(self._subject, group_of(self._subject, claim), claim.epsilon, round)
         exposed = values.find(lambda: self._clock.is_within(share_of_time))
         if exposed.bare:
-            summary = (
-                f"One {unit} shows in {_listed(exposed.bare)}, with no noise that could hide it."
-            )
+            summary = f"One {unit} shows in {listed(exposed.bare, _NAMED)}, with no noise that could hide it."
             found.checks.append(Check("bare-values", False, summary))
         elif exposed.unsettled:
             found.to_settle.append(
-                f"The {unit}s show in {_listed(exposed.unsettled)}, where no noise was"
+                f"The {unit}s show in {listed(exposed.unsettled, _NAMED)}, where no noise was"
                 " seen. Add noise to that, or do not send it."
             )
         elif not round:
@@ -126,7 +120,7 @@ class Referee:
             if self._clock.elapsed() + seconds > _OVERTIME * self._clock.seconds:
                 names = [name for name in later if later[name] == round]
                 self._found.to_settle.append(
-                    f"There was no time to examine {_listed(names)}, which first changed in round"
+                    f"There was no time to examine {listed(names, _NAMED)}, which first changed in round"
                     f" {round + 1:,}. Give it more time."
                 )
             elif not self._found.problems:
