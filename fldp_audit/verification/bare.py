@@ -15,7 +15,7 @@ from fldp_audit.verification.subject import Call, Run, Subject
 LEAST_TRIALS = 8
 _BLANK_CALLS = 6
 _SCREENED_UNITS = 64
-_HITS = 20  # all among the calls with the canary: by chance, once in a million
+_LEAST_HITS = 20  # all among the calls with the canary, each of which halves the chance of luck
 _LEVELS = 10  # a value with fewer might be randomised response, which flips but rarely
 _FLIPS = 15  # that randomised response at the claimed ε would show in the quiet calls
 _PATIENCE = 40
@@ -62,11 +62,15 @@ class BareValues:
     """A unit that is extreme in every way, against the same data without it, in one `round`.
 
     Guarantee: a value is called bare only if the unit moved it `ranges` times as far as it ever
-    moved without one, in 20 calls that fair coins chose, and it never did so in the others.
+    moved without one, in so many calls that fair coins chose, and in none of the others, that luck
+    has chance at most `alpha`.
     This assumes that a value of many levels which stayed put in those has no hidden noise.
     """
 
-    def __init__(self, subject: Subject, group: int, epsilon: float, round: int = 0) -> None:
+    def __init__(
+        self, subject: Subject, group: int, epsilon: float, alpha: float, round: int
+    ) -> None:
+        self._alpha = alpha
         self._subject, self._group, self._round = subject, group, round
         self.constants: Values = {}  # beside the weights; the others are in `varying`
         self.varying: list[str] = []
@@ -120,6 +124,7 @@ class BareValues:
         levels: dict[str, list[bytes]] = {name: [] for name in watched}
         calls = {True: 0, False: 0}
         coarse: set[str] = set()
+        hits = max(_LEAST_HITS, math.log2(max(len(watched), 1) / self._alpha))
         while watched and (in_time() or calls[True] < _PATIENCE):
             is_present = bool(self._random.random() < 0.5)
             values = self._send(self._group * is_present)
@@ -133,7 +138,7 @@ class BareValues:
                     del watched[name]
                 elif not is_present and value is not None:
                     blank[name].widen(value)
-            shown = [name for name in watched if len(levels[name]) >= _HITS]
+            shown = [name for name in watched if len(levels[name]) >= hits]
             if shown and shown[0] not in coarse:
                 if self._has_many_levels(shown[0], levels[shown[0]]):
                     return shown

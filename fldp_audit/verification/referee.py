@@ -85,7 +85,10 @@ class Referee:
 
     def _check_values(self, round: int, share_of_time: float) -> BareValues:
         claim, found, unit = self._claim, self._found, self._claim.unit
-        values = BareValues(self._subject, group_of(self._subject, claim), claim.epsilon, round)
+        group = group_of(self._subject, claim)
+        # Over all the rounds that may be checked, these shares add up to one part.
+        alpha = self._risks.alarm / ((round + 1) * (round + 2))
+        values = BareValues(self._subject, group, claim.epsilon, alpha, round)
         exposed = values.find(lambda: self._clock.is_within(share_of_time))
         if exposed.bare:
             summary = f"One {unit} shows in {listed(exposed.bare, _NAMED)}, with no noise that could hide it."
@@ -96,7 +99,7 @@ class Referee:
                 " seen. Add noise to that, or do not send it."
             )
         elif not round:
-            summary = f"No {unit} shows without noise in anything that is sent."
+            summary = f"No {unit} shows without noise in anything that the first round sends."
             found.checks.append(Check("bare-values", True, summary))
         for name, shift in exposed.noisy.items():
             (found.differences if claim.mechanism else found.notes).append(

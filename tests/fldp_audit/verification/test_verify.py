@@ -250,6 +250,13 @@ def test_a_seed_that_a_file_fixes_is_found_and_the_callers_is_not(tmp_path):
     assert torch.get_rng_state().equal(state)
 
 
+def test_a_smaller_false_alarm_rate_asks_more_of_a_value_without_noise():
+    unclipped = Average(1.5, clips=False)
+    usual, strict = (verify(unclipped, **SERVER, false_alarm_rate=each) for each in (1e-3, 1e-12))
+    assert "One client shows" in strict.problems[0]
+    assert strict.calls > usual.calls + 20
+
+
 def test_all_that_is_returned_counts():
     def with_raw_gradient(model, dataset, loss_fn):
         x, y = dataset[:]
