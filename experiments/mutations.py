@@ -23,16 +23,15 @@ from fldp_audit.study import flag
 
 _HONEST_RUNS, _SECONDS_OF_AN_HONEST_AUDIT = 200, 1.5
 _ROWS = 24_000
-_SORTING_MODEL = """
+_SLOW_MODEL = """
 import torch
 
-class Sorting(torch.nn.Linear):
+class ThroughNumpy(torch.nn.Linear):
     def forward(self, x):
-        order = x[:, 0].argsort()
-        return super().forward(x[order])[order.argsort()]
+        return super().forward(torch.from_numpy(x.numpy()))
 
 def model(shape, classes):
-    return Sorting(shape[0], classes)
+    return ThroughNumpy(shape[0], classes)
 """
 # The honest runs go round these, on each workload.
 _SETTINGS: list[dict[str, Any]] = [
@@ -87,7 +86,7 @@ def _workload(name: str, folder: Path) -> dict[str, Any]:
         "ill": random.random(_ROWS) < 1 / (1 + np.exp((55 - age) / 8)),
     }
     csv.write_csv(pa.table(columns), folder / "table.csv")
-    (folder / "sorting.py").write_text(_SORTING_MODEL, encoding="utf-8")
+    (folder / "slow.py").write_text(_SLOW_MODEL, encoding="utf-8")
     table = {
         "data": folder / "table.csv",
         "label": "ill",
@@ -96,9 +95,7 @@ def _workload(name: str, folder: Path) -> dict[str, Any]:
     }
     if name == "survival":
         return table | {"task": "survival", "label": "lab", "event": "ill"}
-    return table | (
-        {"model": f"{folder}/sorting.py:model", "rounds": 5} if name == "sorting" else {}
-    )
+    return table | ({"model": f"{folder}/slow.py:model", "rounds": 5} if name == "slow" else {})
 
 
 def _plant(fault: Fault, folder: Path) -> None:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from fldp_audit.api.sweeping import sweep
     from fldp_audit.api.upgrading import upgrade
     from fldp_audit.api.verifying import assert_private, verify
+    from fldp_audit.engine.batch_norm import replace_batch_norm
     from fldp_audit.external import Exposure, attack
     from fldp_audit.flower.recorder import UpdateRecorder
     from fldp_audit.operating.joining import init_coordinator, init_site, pin_cards
@@ -32,6 +33,7 @@ _HOMES = {
     "train": "api",
     "assert_private": "api.verifying",
     "verify": "api.verifying",
+    "replace_batch_norm": "engine.batch_norm",
     "Exposure": "external",
     "attack": "external",
     "UpdateRecorder": "flower.recorder",
@@ -74,6 +76,7 @@ __all__ = [
     "predict",
     "recheck",
     "refuse_study",
+    "replace_batch_norm",
     "run",
     "serve_site",
     "serve_superlink",

@@ -13,7 +13,7 @@ import torch
 from fldp_audit.engine import Records, Trainer
 from fldp_audit.engine.trainer import keep_freed_memory
 from fldp_audit.experiments.benchmarks.timing import best_seconds, in_new_process, peak_megabytes
-from fldp_audit.experiments.benchmarks.workloads import CLASSES, WORKLOADS, Workload
+from fldp_audit.experiments.benchmarks.workloads import CLASSES, TUNED_ON, Workload
 from fldp_audit.experiments.notebook import Notebook, Result, Table
 from fldp_audit.models import BUILT_IN
 from fldp_audit.privacy.mechanisms import ClientPlan, DpSgd
@@ -39,7 +39,7 @@ class _Job:
             "medical": Workload(BUILT_IN["logreg"], (6,), 200),
             "shadow": Workload(BUILT_IN["logreg"], (30,), 10),
         }
-        return (WORKLOADS | tables)[self.model]
+        return (TUNED_ON | tables)[self.model]
 
 
 def _contest(job: _Job, contestant: str, seconds: float) -> tuple[float, float]:
@@ -49,7 +49,7 @@ def _contest(job: _Job, contestant: str, seconds: float) -> tuple[float, float]:
     )  # both carry its imports
 
     workload, size = job.workload, job.clients * job.rows
-    steps, classes = job.steps or workload.steps, CLASSES if job.model in WORKLOADS else 2
+    steps, classes = job.steps or workload.steps, CLASSES if job.model in TUNED_ON else 2
     features, labels = (
         workload.draw((size, *workload.shape)).to(job.device),
         torch.randint(classes, (size,), device=job.device),
@@ -144,7 +144,7 @@ def _growth(grown: str, quick: bool) -> Result:
 
 
 def _jobs(quick: bool) -> dict[str, _Job]:
-    jobs = {name: _Job(name) for name in WORKLOADS}
+    jobs = {name: _Job(name) for name in TUNED_ON}
     jobs["medical-study"] = _Job("medical", rows=10, batch_size=8)
     jobs |= {
         f"{count}-shadow-models": _Job("shadow", rows=100, batch_size=32, federations=count)
@@ -195,7 +195,7 @@ def conduct(notebook: Notebook) -> list[Table]:
     if gains := [
         min(each["seconds"][mode] for mode in ("hooks", "ghost")) / each["seconds"]["ours"]
         for each in races
-        if each["name"] in WORKLOADS
+        if each["name"] in TUNED_ON
     ]:
         rows.insert(len(gains), ["geometric mean", "", "", f"{geometric_mean(gains):.1f}x", "", ""])
     growth = [

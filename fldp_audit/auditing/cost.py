@@ -13,9 +13,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from fldp_audit.engine import Trainer
-from fldp_audit.engine.layerwise import Layerwise
-from fldp_audit.engine.separation import probe_features
-from fldp_audit.engine.whole_model import RecordByRecord
+from fldp_audit.engine.one_model import RecordByRecord
+from fldp_audit.engine.probes import probe_features
 from fldp_audit.privacy.plan import Plan
 
 A_ROUND, A_STEP = 2.5e-4, 8e-5  # of a whole stack of models
@@ -61,11 +60,7 @@ class Cost:
     @classmethod
     def of(cls, trainer: Trainer) -> Self:
         backend, fast = trainer.backend, _a_record(trainer)
-        a_record = (
-            fast
-            if backend.stacks or issubclass(backend, Layerwise)
-            else fast * _SLOWER_WITHOUT_RULES
-        )
+        a_record = fast if backend is not RecordByRecord else fast * _SLOWER_WITHOUT_RULES
         a_step = A_NOISE_VALUE * trainer.layout.size + (0 if backend.stacks else _A_STEP_ALONE)
         a_record += _A_RECORD_ALONE * (backend is RecordByRecord)
         return cls(fast / _PREDICTIONS_A_STEP, a_record, a_step)

@@ -13,6 +13,14 @@ def in_storage_order(values: Tensor, leading: int = 0) -> Tensor:
     return values.reshape(*values.shape[:leading], -1)
 
 
+def from_storage_order(flat: Tensor, shape: torch.Size) -> Tensor:
+    """A view in which the last axis has that shape."""
+    leading = flat.shape[:-1]
+    if len(shape) < 3:
+        return flat.view((*leading, *shape))
+    return flat.view(*leading, shape[0], *shape[2:], shape[1]).movedim(-1, len(leading) + 1)
+
+
 class Layout:
     def __init__(self, model: nn.Module) -> None:
         self.shapes = {name: p.shape for name, p in model.named_parameters() if p.requires_grad}
@@ -30,15 +38,10 @@ class Layout:
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         """Each parameter in its own shape, sharing memory with `flat`, whose last axis is split."""
-        views, leading = {}, flat.shape[:-1]
-        for name, shape in self.shapes.items():
-            part = flat[..., self.spans[name]]
-            if len(shape) >= 3:
-                stored = part.view(*leading, shape[0], *shape[2:], shape[1])
-                views[name] = stored.movedim(-1, len(leading) + 1)
-            else:
-                views[name] = part.view((*leading, *shape))
-        return views
+        return {
+            name: from_storage_order(flat[..., self.spans[name]], shape)
+            for name, shape in self.shapes.items()
+        }
 
     @torch.no_grad()
     def load(self, model: nn.Module, flat: Tensor) -> None:

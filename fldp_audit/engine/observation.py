@@ -43,7 +43,7 @@ def together(first: StepObserver | None, second: StepObserver | None) -> StepObs
 
 
 def without_dropout(model: nn.Module) -> None:
-    """Opacus's hooks need the layers with parameters in training mode."""
-    for layer in model.modules():
-        has_parameters = next(layer.parameters(False), None) is not None
-        layer.training = has_parameters and not hasattr(layer, "dropout")
+    """For good. Recurrent layers stay in training mode, without which cuDNN has no backward pass."""
+    for layer in model.eval().modules():
+        if isinstance(layer, nn.RNNBase):
+            layer.training, layer.dropout = True, 0.0

@@ -5,6 +5,7 @@ import os
 from typing import NoReturn, TypeVar
 
 import numpy as np
+import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
@@ -56,7 +57,7 @@ class SecureRandom:
         values = words.astype(np.float32)
         values += 0.5
         values *= -(2.0**-32)
-        np.negative(np.log1p(values, out=values), out=values)
+        torch.from_numpy(values).log1p_().neg_()  # NumPy's is six times slower without AVX-512
         if len(tail):
             values[tail] = _TAIL_BITS * math.log(2) + self._exponential(len(tail))
         return values

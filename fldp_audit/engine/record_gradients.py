@@ -5,13 +5,14 @@ Axis 0 is the record. Flat values are in the layout's storage order.
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fldp_audit.engine.backend import clip_factors
-from fldp_audit.engine.products import product
+from fldp_audit.engine.products import add_product
 
 _GRAM_ROUND_OFF = 3e-7
 _BLOCK = 1024
@@ -53,6 +54,11 @@ def _gram_norms(left: Tensor, right: Tensor, width: int) -> Tensor:
     return terms.sum(dim=(1, 2)).clamp_(min=0) + lost
 
 
+def prefers_gram(positions: int, rows: int, columns: int) -> bool:
+    """Whether a record's norm is cheaper from its positions' inner products than from its gradient."""
+    return positions == 1 or positions * (rows + columns) < rows * columns / 2
+
+
 class Explicit(NamedTuple):
     values: Tensor  # (records, size)
 
@@ -64,6 +70,9 @@ class Explicit(NamedTuple):
 
     def written_out(self) -> Tensor:
         return self.values
+
+    def cheapest(self) -> "RecordGradients":
+        return self
 
 
 class Products(NamedTuple):
@@ -83,7 +92,7 @@ class Products(NamedTuple):
 
     def add_to(self, total: Tensor, factors: Tensor) -> None:
         scaled = (self.outputs * factors[:, None, None]).flatten(0, 1)
-        total += product(scaled.T, self.inputs.flatten(0, 1)).view(-1)
+        add_product(total.view(scaled.shape[1], -1), scaled.T, self.inputs.flatten(0, 1))
 
     def written_out(self) -> Tensor:
         if self.inputs.shape[2] < _VECTOR_WIDTH <= self.outputs.shape[2]:
@@ -92,9 +101,8 @@ class Products(NamedTuple):
 
     def cheapest(self) -> "RecordGradients":
         _, positions, rows = self.outputs.shape
-        columns = self.inputs.shape[2]
-        gram_is_smaller = positions * (rows + columns) < rows * columns / 2
-        return self if positions == 1 or gram_is_smaller else Explicit(self.written_out())
+        is_cheap = prefers_gram(positions, rows, self.inputs.shape[2])
+        return self if is_cheap else Explicit(self.written_out())
 
 
 class Lookups(NamedTuple):
@@ -105,6 +113,8 @@ class Lookups(NamedTuple):
     table: Tensor  # for its shape
 
     def squared_norms(self) -> Tensor:
+        if self.rows.shape[1] == 1:
+            return squared_lengths(self.outputs[:, 0])
         same_row = self.rows[:, :, None] == self.rows[:, None, :]
         return _gram_norms(self.outputs @ self.outputs.mT, same_row, self.outputs.shape[2])
 
@@ -117,27 +127,71 @@ class Lookups(NamedTuple):
         places = self.rows[:, :, None].expand_as(self.outputs)
         return tables.scatter_add_(1, places, self.outputs).flatten(1)
 
+    def cheapest(self) -> "RecordGradients":
+        is_small = self.table.numel() <= max(self.rows.shape[1] ** 2, _BLOCK)
+        return Explicit(self.written_out()) if is_small else self
+
 
 RecordGradients = Explicit | Products | Lookups
 
 
+class Part(NamedTuple):
+    span: slice | Tensor  # its places among the weights
+    gradients: RecordGradients
+
+
 def combined(uses: Sequence[RecordGradients]) -> RecordGradients:
-    """The gradient of a parameter that was used several times: the norm is of the sum."""
+    """The gradient of a weight that was used several times: the norm is of the sum."""
+    first = uses[0]
     if len(uses) == 1:
-        return uses[0]
-    return Explicit(torch.stack([use.written_out() for use in uses]).sum(dim=0))
+        return first
+    if all(isinstance(use, Products) for use in uses):
+        return Products(*(torch.cat(each, dim=1) for each in zip(*uses, strict=True)))
+    return Explicit(sum((use.written_out() for use in uses[1:]), first.written_out()))
+
+
+@lru_cache(maxsize=16)
+def _places(spans: tuple[tuple[int, int], ...], device: torch.device) -> Tensor:
+    return torch.cat([torch.arange(*span, device=device) for span in spans])
+
+
+def _with_small_ones_joined(parts: Sequence[Part]) -> list[Part]:
+    """For biases and the like, on which each call of torch costs more than its work."""
+    kept, spans, small = [], [], []
+    for span, gradients in parts:
+        assert isinstance(span, slice)
+        if isinstance(gradients, Explicit) and span.stop - span.start <= _BLOCK:
+            spans.append((span.start, span.stop))
+            small.append(gradients.written_out())
+        else:
+            kept.append(Part(span, gradients))
+    if small:
+        kept.append(Part(_places(tuple(spans), small[0].device), Explicit(torch.cat(small, dim=1))))
+    return kept
+
+
+def squared_norms_of(parts: Sequence[Part], like: Tensor) -> Tensor:
+    """Of each record, over all parts together."""
+    each = [part.gradients.squared_norms() for part in parts]
+    return torch.stack(each).sum(dim=0) if each else torch.zeros_like(like)
 
 
 def add_clipped(
-    parts: Sequence[tuple[Tensor, RecordGradients]], shares: Tensor, clip_norm: float
+    total: Tensor, parts: Sequence[Part], shares: Tensor, clip_norm: float | None
 ) -> None:
-    """Add each part's gradients to its total, with each record clipped over all parts together."""
-    squared_norms = torch.stack([gradients.squared_norms() for _, gradients in parts]).sum(dim=0)
-    factors = clip_factors(squared_norms, clip_norm) * shares
-    all_finite = bool(squared_norms.isfinite().all())
-    for total, gradients in parts:
-        if all_finite:
-            gradients.add_to(total, factors)
-        else:  # a factor of 0 would not remove a NaN
-            cleaned = (tensor.nan_to_num(0, 0, 0) for tensor in gradients)
-            type(gradients)(*cleaned).add_to(total, factors)
+    """Guarantee: each record adds a vector of norm at most its share of `clip_norm`."""
+    factors = shares
+    if clip_norm is not None:
+        parts = _with_small_ones_joined([Part(span, each.cheapest()) for span, each in parts])
+        squared_norms = squared_norms_of(parts, shares)
+        factors = clip_factors(squared_norms, clip_norm) * shares
+        if not math.isfinite(squared_norms.sum().item()):  # a factor of 0 would not remove a NaN
+            parts = [
+                Part(span, type(gradients)(*(each.nan_to_num(0, 0, 0) for each in gradients)))
+                for span, gradients in parts
+            ]
+    for span, gradients in parts:
+        if isinstance(span, slice):
+            gradients.add_to(total[span], factors)
+        else:
+            total.index_add_(0, span, factors @ gradients.written_out())

@@ -1,17 +1,43 @@
-"""Sharing this process's cores, and its one torch generator."""
+"""Sharing this process's cores, and its global generators."""
 
+import random
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from threading import RLock
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 _generator_lock = RLock()
+
+
+def host_generators() -> tuple[Any, Any]:
+    """The states of Python's and NumPy's global generators."""
+    return random.getstate(), np.random.get_state()  # noqa: NPY002
+
+
+def host_positions() -> tuple[Any, ...]:
+    """It changes when either is drawn from."""
+    python_state, (_, words, *position) = host_generators()
+    return python_state, int(words[0]), position
+
+
+@contextmanager
+def host_seeded(seed: int) -> Iterator[None]:
+    """Seeds Python's and NumPy's global generators, and restores them afterwards."""
+    python_state, numpy_state = host_generators()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)  # noqa: NPY002
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002
 
 
 @contextmanager

@@ -1,15 +1,15 @@
 """The DP-SGD step, for a cohort of models."""
 
-import logging
 import math
 import secrets
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Literal, Self, TypeVar
 
 import numpy as np
 import torch
@@ -18,23 +18,21 @@ from torch import Tensor, nn
 
 from fldp_audit.common.arrays import Indices
 from fldp_audit.engine.adam import adam_direction
-from fldp_audit.engine.backend import (
-    Backend,
-    OneModelBackend,
-    OutputGradient,
-    cross_entropy_gradient,
-)
+from fldp_audit.engine.backend import Backend, OutputGradient, clipped_sum, cross_entropy_gradient
+from fldp_audit.engine.batched import Batched
 from fldp_audit.engine.cohort import Cohort
 from fldp_audit.engine.layout import Layout
+from fldp_audit.engine.notices import Notices
 from fldp_audit.engine.observation import Step, StepObserver, without_dropout
+from fldp_audit.engine.one_model import OneModelBackend
+from fldp_audit.engine.precision import use_full_precision
 from fldp_audit.engine.randomness import SecureRandom
 from fldp_audit.engine.sampling import Batch, Draw, Records, gathered_batches, masked_batches
-from fldp_audit.engine.separation import Separation
 from fldp_audit.engine.threads import on_all_cores, torch_seeded
-from fldp_audit.engine.vetting import Engine, MadeUpLabels, choose_backend, clipped_sum
-from fldp_audit.engine.whole_model import RecordByRecord, Vectorised
+from fldp_audit.engine.vetting import Engine, MadeUpLabels, vet
 
-logger = logging.getLogger(__name__)
+AnyBackend = TypeVar("AnyBackend", bound=Backend)
+_Mode = Literal["training", "without dropout", "predicting"]
 
 _MASKED_ROWS = 4  # people with more rows than this would make a masked batch mostly padding
 _SMALL_WORK = 1 << 22  # multiplications
@@ -93,34 +91,26 @@ class Trainer:
         output_gradient: OutputGradient = cross_entropy_gradient,
         made_up_labels: MadeUpLabels | None = None,
     ) -> None:
-        self._separation = Separation(model, input_shape)
         self.made_up_labels: MadeUpLabels = made_up_labels or partial(
             torch.remainder, other=outputs
         )
-        self.backend = choose_backend(
-            model,
-            input_shape,
-            outputs,
-            output_gradient,
-            self.made_up_labels,
-            engine,
-            self._separation,
+        self.model, self.backend = vet(
+            model, input_shape, outputs, output_gradient, self.made_up_labels, engine
         )
-        self.model, self.input_shape, self.outputs = model, input_shape, outputs
-        self.layout = Layout(model)
+        self.input_shape, self.outputs, self.layout = input_shape, outputs, Layout(self.model)
         keep_freed_memory()
         self.output_gradient = output_gradient
-        self._idle: list[Backend] = []
+        self._idle: defaultdict[_Mode, list[Backend]] = defaultdict(list)
         self._wrap: Callable[[Backend], Backend] | None = None
-        self._has_warned = False
+        self._notices = Notices()
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_idle": []}  # backends hold hooks and buffers of this process
+        return vars(self) | {"_idle": defaultdict(list)}  # backends belong to this process
 
     def with_loss(self, output_gradient: OutputGradient) -> Self:
         """The same model on the same backend, under another loss."""
         other = copy(self)
-        other.output_gradient, other._idle = output_gradient, []
+        other.output_gradient, other._idle = output_gradient, defaultdict(list)
         return other
 
     def with_backend(self, wrap: Callable[[Backend], Backend]) -> Self:
@@ -129,44 +119,27 @@ class Trainer:
         other._wrap = wrap
         return other
 
-    def _take_backend(self, *, training: bool) -> Backend:
-        """It goes back into `_idle` after use, unless a failure has left it in an unknown state."""
-        try:
-            backend = self._idle.pop()
-        except IndexError:
-            backend = self.backend(self.model, self.output_gradient)
-            if isinstance(backend, OneModelBackend) and backend.runs_batches:
-                backend.stand_in = partial(self._stand_in, backend)
-            backend = self._wrap(backend) if self._wrap else backend
-        backend.model.train(training)
+    def _new_backend(self, kind: type[AnyBackend], mode: _Mode) -> AnyBackend:
+        backend = kind(self.model, self.output_gradient)
+        if mode == "without dropout":
+            without_dropout(backend.model)
+        else:
+            backend.model.train(mode == "training")
+        if isinstance(backend, OneModelBackend):
+            backend.listener = self._notices
         return backend
 
-    def _stand_in(self, backend: Backend, records: int) -> OneModelBackend | None:
-        """Guarantee: the model's own code sees a batch only if that length of batch is proven safe."""
-        if self._separation.obstacle(records) is None:
-            return None
-        alone = RecordByRecord(self.model, self.output_gradient)
-        for own, other in zip(alone.model.modules(), backend.model.modules(), strict=False):
-            own.training = other.training
-        return alone
-
-    def _note_failure(self, failure: Exception) -> None:
-        """Stopping would reveal the record, so only the data's owner is told."""
-        if self.backend.stacks or isinstance(failure, MemoryError):
-            raise failure  # no code of the user's ran, or no one record is the cause
-        if not self._has_warned:
-            self._has_warned = True
-            logger.warning("The model fails on some records, which count for nothing: %r", failure)
-
-    def _add_one_by_one(
-        self, total: Tensor, weights: Tensor, batch: Batch, clip_norm: float | None
-    ) -> None:
-        """Guarantee: a record on which the model fails adds nothing, and changes no other's part."""
-        backend = RecordByRecord(self.model, self.output_gradient)
-        backend.model.train()
-        for record in zip(*(tensor.split(1, dim=1) for tensor in batch), strict=True):
-            with suppress(Exception):
-                total += clipped_sum(backend, weights, Batch(*record), clip_norm)
+    @contextmanager
+    def _borrowed(self, mode: _Mode) -> Iterator[Backend]:
+        """A backend is used again, unless a failure has left it in an unknown state."""
+        try:
+            backend = self._idle[mode].pop()
+        except IndexError:
+            backend = self._new_backend(self.backend, mode)
+            backend = self._wrap(backend) if self._wrap else backend
+        use_full_precision()
+        yield backend
+        self._idle[mode].append(backend)
 
     def _batches(self, records: Records, cohort: Cohort, random: SecureRandom) -> Iterator[Draw]:
         steps = int(cohort.steps.max())
@@ -197,21 +170,13 @@ class Trainer:
         step_sizes = column(-recipe.learning_rate / cohort.batch_sizes)
         deviations = column(cohort.noise_multipliers * (recipe.clip_norm or 0))
         noise = _noise(random, torch.empty_like(weights), deviations, int(cohort.steps.max()))
-        backend = self._take_backend(training=True)
-        with torch.inference_mode(backend.stacks):
+        with self._borrowed("training") as backend, torch.inference_mode(backend.stacks):
             for step, (total, (batch, rows)) in enumerate(
                 zip(noise, self._batches(records, cohort, random), strict=True)
             ):
                 bare = total.clone() if observer else total
-                try:
-                    if batch.labels.numel():  # an empty batch is still a step, with noise
-                        backend.add_gradients(total, weights, batch, recipe.clip_norm)
-                except Exception as failure:
-                    self._note_failure(failure)
-                    backend = self._take_backend(training=True)
-                    next(_noise(random, total, deviations, 1))  # over whatever was half added
-                    bare = total.clone()
-                    self._add_one_by_one(total, weights, batch, recipe.clip_norm)
+                if batch.labels.numel():  # an empty batch is still a step, with noise
+                    backend.add_gradients(total, weights, batch, recipe.clip_norm)
                 seen = Step(models, step, bare, total, weights, rows, batch.shares)
                 if step >= fewest_steps:
                     step_sizes[torch.from_numpy(cohort.steps <= step)] = 0
@@ -233,7 +198,6 @@ class Trainer:
                     torch.mul(direction, step_sizes, out=weights)
                 else:
                     weights.addcmul_(direction, step_sizes)
-        self._idle.append(backend)
         return weights if is_one_step else weights.sub_(start)
 
     def updates(
@@ -259,7 +223,7 @@ class Trainer:
         # A model that cannot be stacked counts as too large for any stack.
         parameters = self.layout.size if self.backend.stacks else sys.maxsize
         stacks = cohort.stacks(parameters, math.prod(self.input_shape))
-        if self.backend.stacks:
+        if self.backend.stacks and start.is_cpu:  # where its dropout is the secure generator's
             small = self.layout.size * cohort.batch_sizes.sum() < _SMALL_WORK
             yield from on_all_cores(work, stacks, small=small)
             return
@@ -272,47 +236,28 @@ class Trainer:
         self, weights: Tensor, batch: tuple[Tensor, ...], clip_norm: float | None
     ) -> Tensor:
         """What a step adds to its noise, for one model and in a form that can be repeated."""
-        backend = self._take_backend(training=True)
-        without_dropout(backend.model)
-        with torch.inference_mode(backend.stacks):
-            total = clipped_sum(backend, weights[None], Batch(*(e[None] for e in batch)), clip_norm)
-        self._idle.append(backend)
-        return total[0]
+        one = Batch(*(each[None] for each in batch))
+        with self._borrowed("without dropout") as backend, torch.inference_mode(backend.stacks):
+            return clipped_sum(backend, weights[None], one, clip_norm)[0]
 
-    def _outputs(self, weights: Tensor, features: Tensor, alone: bool) -> Tensor:
-        """They are NaN for a record on which the model fails."""
-        backend = self._take_backend(training=False)
-        try:
-            if alone and isinstance(backend, OneModelBackend):
-                outputs = self._outputs_alone(weights, features)
-            else:
-                outputs = backend.outputs(weights, features)
-        except Exception as failure:
-            self._note_failure(failure)
-            if len(features) == 1:
-                return weights.new_full((len(weights), 1, self.outputs), math.nan)
-            return torch.cat(
-                [self._outputs(weights, half, alone) for half in features.chunk(2)], dim=1
-            )
-        self._idle.append(backend)
-        return outputs
-
-    def _outputs_alone(self, weights: Tensor, features: Tensor) -> Tensor:
-        with suppress(Exception):  # not every model can be vectorised
-            return Vectorised(self.model, self.output_gradient).outputs_alone(weights, features)
-        return RecordByRecord(self.model, self.output_gradient).outputs_alone(weights, features)
+    def gradient_norms(self, weights: Tensor, features: Tensor, labels: Tensor) -> Tensor:
+        """Without dropout. Guarantee: each depends on its own record alone, and is NaN if that fails."""
+        kind = self.backend if issubclass(self.backend, OneModelBackend) else Batched
+        return self._new_backend(kind, "without dropout").gradient_norms(weights, features, labels)
 
     def predict(self, weights: Tensor, features: Tensor, *, alone: bool = False) -> Tensor:
         """The outputs (models, records, outputs) of each row of `weights` on the same records.
 
-        Guarantee: with `alone`, no record affects another's outputs.
+        Guarantee: no record affects another's outputs. They are NaN where the model fails.
         """
         if not len(features):
             return weights.new_empty((len(weights), 0, self.outputs))
 
         @torch.no_grad()
         def work(chunks: tuple[Tensor, ...]) -> Tensor:
-            return torch.cat([self._outputs(weights, chunk, alone) for chunk in chunks], dim=1)
+            with self._borrowed("predicting") as backend:
+                each = [backend.outputs(weights, chunk) for chunk in chunks]
+            return torch.cat([outputs.expand(-1, -1, self.outputs) for outputs in each], dim=1)
 
         chunks = features.split(max(_ROWS_EVALUATED_AT_ONCE // math.prod(self.input_shape), 1))
         share = math.ceil(len(chunks) / torch.get_num_threads())

@@ -1,222 +1,181 @@
-"""Refusing models that DP-SGD cannot protect, and finding the fastest backend that is exact.
+"""Making a model ready to train, and finding the fastest backend that is exact for it.
 
-Only synthetic records are used, so neither outcome depends on private data. The refusals catch
-mistakes. What keeps one record from affecting another is the choice of backend, which rests on a proof.
+It runs on the model's own device and on made-up records, so no outcome depends on private data.
 """
 
-import logging
 import math
-import random
-from collections.abc import Callable, Iterator
-from copy import deepcopy
-from typing import Literal
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Literal, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from fldp_audit.common.errors import Refusal
-from fldp_audit.engine.backend import Backend, OutputGradient
-from fldp_audit.engine.layerwise import ContiguousLayerwise, Layerwise
+from fldp_audit.engine.backend import Backend, OutputGradient, clipped_sum
+from fldp_audit.engine.batch_norm import hold_statistics
+from fldp_audit.engine.batched import DRAWS_ON_HOST, Batched
+from fldp_audit.engine.copies import copy_of
 from fldp_audit.engine.layout import Layout
+from fldp_audit.engine.notices import warn_of_slow_path
 from fldp_audit.engine.observation import without_dropout
+from fldp_audit.engine.obstacles import Unbatchable
+from fldp_audit.engine.one_model import RecordByRecord
+from fldp_audit.engine.opacus_layers import use_torchs_recurrent_layers
+from fldp_audit.engine.outputs import OutputRows
+from fldp_audit.engine.precision import refuse_coarse_products
+from fldp_audit.engine.probes import device_of, give_output_rows, padded, probe_features, tried
+from fldp_audit.engine.refusals import refuse_by_behaviour, refuse_by_name, refuse_state, state_of
 from fldp_audit.engine.sampling import Batch
-from fldp_audit.engine.separation import Separation, host_generators, probe_features
 from fldp_audit.engine.stacked import Stacked
-from fldp_audit.engine.threads import torch_seeded
-from fldp_audit.engine.whole_model import RecordByRecord, Vectorised
-
-logger = logging.getLogger(__name__)
+from fldp_audit.engine.threads import host_positions, host_seeded, torch_seeded
 
 Engine = Literal["fast", "opacus"]
 MadeUpLabels = Callable[[Tensor], Tensor]  # a valid label for each of some whole numbers
 
-# Two sizes, so that no other axis can be mistaken for the records in both.
-_PROBE_SIZES = 3, 5
-_LARGE_PROBE, _LARGE_PROBE_VALUES = (
-    512,
-    1 << 15,
-)  # some layers mix only batches that are large enough
+_COMMON_LAYERS = """
+    Sequential Identity Linear Conv1d Conv2d Conv3d GroupNorm Dropout ReLU LeakyReLU ELU GELU SiLU Tanh
+    Sigmoid MaxPool1d MaxPool2d AvgPool1d AvgPool2d AdaptiveAvgPool1d AdaptiveAvgPool2d LayerNorm Flatten
+"""
+_COMPARED_RECORDS = 5
+# Some layers mix only batches that are large enough, so a model gets as many as are cheap.
+_MOST_RECORDS, _MOST_VALUES, _MOST_WEIGHT_USES = 512, 1 << 15, 1 << 24
+_NUDGE = 0.02  # away from the start, where zero weights would hide whole layers from the checks
+_CLIP_NORM = 1e-2  # which clips every probe
+_TOLERANCE, _FLOOR = 5e-3, 1e-5  # of one parameter's sum, and of the whole
+# Round-off may put a value on the other side of a ReLU's kink, but seldom at other weights again.
+_TRIES, _SMALL_NUDGE = 5, 1e-3
 
 
-def _refuse_by_name(model: nn.Module) -> None:
-    for name, value in model.state_dict(keep_vars=True).items():
-        if not isinstance(value, Tensor):
-            raise Refusal(f"The model's state {name!r} is not a tensor, so it cannot be stored.")
-    for path, layer in model.named_modules():
-        name = f"The model's layer {path or 'itself'!r} ({type(layer).__name__})"
-        if isinstance(layer, _BatchNorm) or getattr(layer, "track_running_stats", False):
-            raise Refusal(
-                f"{name} keeps statistics of the data, as BatchNorm does even when frozen. "
-                "They would leak past clipping and noise. Use GroupNorm or LayerNorm."
-            )
-        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and (
-            layer.max_norm is not None or layer.scale_grad_by_freq
-        ):
-            raise Refusal(f"{name} uses max_norm or scale_grad_by_freq, which leak past clipping.")
-    for name, parameter in model.named_parameters():
-        if isinstance(parameter, nn.UninitializedParameter):
-            raise Refusal(f"The parameter {name!r} is lazy. Give its layer explicit sizes.")
-        if parameter.dtype != torch.float32:
-            raise Refusal(f"The parameter {name!r} is {parameter.dtype}; it must be torch.float32.")
-    if Layout(model).size == 0:
-        raise Refusal("The model has no trainable parameters.")
+class Vetted(NamedTuple):
+    model: nn.Module  # a copy that returns a tensor of outputs, and learns no statistics
+    backend: type[Backend]
 
 
-def _outputs(model: nn.Module, features: Tensor) -> Tensor:
-    """With the same random choices on every call."""
-    torch.default_generator.manual_seed(0)
-    python_state, numpy_state = host_generators()
-    try:
-        with torch.no_grad():
-            outputs = model(features.clone())
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)  # noqa: NPY002
-    if not isinstance(outputs, Tensor):
-        raise TypeError(f"it returned a {type(outputs).__name__}, not a tensor")
-    return outputs
-
-
-def _close(left: Tensor, right: Tensor) -> bool:
-    return bool((left - right).norm() <= 1e-3 * right.norm() + 1e-12)
-
-
-def _state(model: nn.Module) -> dict[str, Tensor]:
-    return {
-        name: value.clone() for name, value in (*model.named_parameters(), *model.named_buffers())
-    }
-
-
-def _refuse_state(before: dict[str, Tensor], model: nn.Module, *, repeats: bool = True) -> None:
-    altered = [
-        name
-        for name, value in _state(model).items()
-        if name not in before or not value.equal(before[name])
-    ]
-    if altered or not repeats:
-        culprit = f" ({altered[0]!r})" if altered else ""
-        raise Refusal(
-            f"The model keeps state from one batch to the next{culprit}. "
-            "Such state, as in a buffer, would leak past clipping and noise."
+def _is_sequence_of_common_layers(model: nn.Module) -> bool:
+    """None of them does anything along the first axis of a batch, and no hook changes one."""
+    known = {getattr(nn, name) for name in _COMMON_LAYERS.split()}
+    return all(
+        type(layer) in known
+        and getattr(layer, "start_dim", 1) >= 1
+        and "forward" not in vars(layer)
+        and not getattr(layer, "_forward_pre_hooks", True)
+        and all(
+            isinstance(e, OutputRows) for e in getattr(layer, "_forward_hooks", {0: 0}).values()
         )
-
-
-def _refuse_by_behaviour(fresh: nn.Module, features: Tensor, outputs: int) -> None:
-    model, before = deepcopy(fresh).train(), _state(fresh)
-    try:
-        first = _outputs(model, features)
-    except Exception as failure:
-        raise Refusal(
-            f"The model fails on input of shape {tuple(features.shape)}: {failure}"
-        ) from failure
-    if first.shape != (len(features), outputs):
-        raise Refusal(
-            f"For {len(features)} records the model must return outputs of shape "
-            f"({len(features)}, {outputs}), not {tuple(first.shape)}."
-        )
-    others_kept = True
-    for odd_one in (features[0] / 2, features[0] * 1e4, features[0] * math.nan):
-        try:
-            changed = _outputs(model, torch.cat((odd_one[None], features[1:])))
-        except (IndexError, RuntimeError, ValueError):
-            continue  # such as a lookup that is out of range
-        others_kept &= _close(changed[1:], first[1:])
-    # A second copy starts on other records, in case the model remembers the first that it saw.
-    other = deepcopy(fresh).train()
-    _outputs(other, features[:2] / 2)
-    _refuse_state(
-        before,
-        model,
-        repeats=all(_close(_outputs(each, features), first) for each in (model, other)),
+        for layer in model.modules()
     )
-    alone = torch.cat([_outputs(model.eval(), record[None]).view(1, -1) for record in features[:3]])
-    if not (others_kept and _close(alone, _outputs(model, features)[:3])):
-        raise Refusal(
-            "The model mixes the records of a batch: one record's output depends on the others. "
-            "Clipping cannot bound that record's influence."
+
+
+def _nudged(weights: Tensor, deviation: float) -> Tensor:
+    return weights + deviation * torch.randn(weights.shape).to(weights.device)
+
+
+def _probes(model: nn.Module, input_shape: tuple[int, ...]) -> Tensor:
+    size = sum(parameter.numel() for parameter in model.parameters())
+    count = min(_MOST_RECORDS, _MOST_VALUES // math.prod(input_shape), _MOST_WEIGHT_USES // size)
+    features = probe_features(max(count, _COMPARED_RECORDS), input_shape).to(device_of(model))
+    with suppress(Exception):  # not every model can take zeros
+        if tried(copy_of(model).eval(), padded(features)).isfinite().all():
+            return padded(features)
+    return features
+
+
+class _Comparison:
+    """With plain autograd on each record alone."""
+
+    def __init__(self, model: nn.Module, output_gradient: OutputGradient, batch: Batch) -> None:
+        self._model, self._output_gradient, self._batch = model, output_gradient, batch
+        self._layout = Layout(model)
+        self._weights = self._layout.weights_of(model)[None]
+
+    def sum_by(self, kind: type[Backend], *, with_dropout: bool = False) -> Tensor:
+        backend = kind(self._model, self._output_gradient)
+        backend.model.train()
+        if not with_dropout:
+            without_dropout(backend.model)
+        if isinstance(backend, Batched):
+            backend.fallback = None
+        return clipped_sum(backend, self._weights, self._batch, _CLIP_NORM)[0]
+
+    def _wrong_parameter(self, kind: type[Backend]) -> str | None:
+        exact = self.sum_by(RecordByRecord)
+        errors, floor = self.sum_by(kind) - exact, _FLOOR * exact.norm()
+        for name, span in self._layout.spans.items():
+            if not errors[span].norm() <= _TOLERANCE * exact[span].norm() + floor:
+                return name
+        return None
+
+    def require_exact(self, kind: type[Backend]) -> None:
+        generators = host_positions()
+        self.sum_by(kind, with_dropout=True)  # which cannot be compared, but must run
+        if generators != host_positions():
+            raise Unbatchable(DRAWS_ON_HOST)
+        for _ in range(_TRIES):
+            if (name := self._wrong_parameter(kind)) is None:
+                return
+            self._weights = _nudged(self._weights, _SMALL_NUDGE)
+        raise Unbatchable(
+            f"the gradient of {name!r} comes out otherwise when many records are taken at once. Use"
+            " torch's own operations in place of an autograd.Function, a hook on gradients or"
+            " TorchScript, and draw random numbers only in training mode"
         )
 
 
-def _candidates(separation: Separation, engine: Engine) -> Iterator[type[Backend]]:
-    """`Stacked` runs none of the model's code, and so needs no proof about it."""
-    if engine == "fast":
-        yield Stacked
-    obstacle = next(filter(None, map(separation.obstacle, (2, *_PROBE_SIZES))), None)
-    if obstacle:
-        logger.info("The model takes each record alone, because %s.", obstacle)
-    if engine == "opacus" and not obstacle:
-        from fldp_audit.engine.reference import OpacusReference  # takes seconds to import
+def _fastest_exact(model: nn.Module, engine: Engine, comparison: _Comparison) -> type[Backend]:
+    kind: type[Backend] = Batched
+    try:
+        if engine == "fast":
+            with suppress(Exception):
+                comparison.require_exact(Stacked)
+                return Stacked
+        elif _is_sequence_of_common_layers(model):
+            from fldp_audit.engine.reference import OpacusReference  # takes seconds to import
 
-        yield OpacusReference
-        return
-    if not obstacle:
-        yield from (Layerwise, ContiguousLayerwise)
-    yield from (Vectorised, RecordByRecord)
-
-
-def clipped_sum(backend: Backend, weights: Tensor, batch: Batch, clip_norm: float | None) -> Tensor:
-    total = torch.zeros_like(weights)
-    backend.add_gradients(total, weights, batch, clip_norm)
-    return total
-
-
-def _is_exact(backend: Backend, reference: Backend, weights: Tensor, batches: list[Batch]) -> bool:
-    # Dropout cannot be compared, but it must run.
-    backend.model.train()
-    clipped_sum(backend, weights, batches[0], 1.0)
-    without_dropout(backend.model)
-    without_dropout(reference.model)
-    for batch in batches:
-        ours, exact = (clipped_sum(each, weights, batch, 1e-2)[0] for each in (backend, reference))
-        floor = 1e-5 * exact.norm()
-        for span in backend.layout.spans.values():
-            if not (ours[span] - exact[span]).norm() <= 2e-3 * exact[span].norm() + floor:
-                return False
-    return True
+            kind = OpacusReference
+        else:
+            raise Unbatchable(
+                "Opacus is given whole batches only for a Sequential of torch's common layers. Use the"
+                " default engine"
+            )
+        comparison.require_exact(kind)
+    except Exception as failure:  # whatever the cause, the slow way may cope
+        comparison.sum_by(RecordByRecord, with_dropout=True)
+        warn_of_slow_path(Unbatchable.caused_by(failure))
+        return RecordByRecord
+    return kind
 
 
-def choose_backend(
-    model: nn.Module,
+def vet(
+    original: nn.Module,
     input_shape: tuple[int, ...],
     outputs: int,
     output_gradient: OutputGradient,
     made_up_labels: MadeUpLabels,
     engine: Engine,
-    separation: Separation,
-) -> type[Backend]:
-    """The first backend that is right for every input, and that agrees with plain autograd on probes."""
-    _refuse_by_name(model)
-    original, before = model, _state(model)
-    model = deepcopy(model).cpu()
-    with torch_seeded(0):
-        batches = [
-            Batch(
-                probe_features(n, input_shape)[None],
-                made_up_labels(torch.arange(n))[None],
-                torch.ones(1, n),
-            )
-            for n in _PROBE_SIZES
-        ]
-        # Away from the start, where zero weights would hide whole layers from the checks.
-        layout = Layout(model)
-        weights = layout.weights_of(model)[None] + 0.02 * torch.randn(1, layout.size)
-        layout.load(model, weights[0])
-        many = min(max(_LARGE_PROBE_VALUES // math.prod(input_shape), 8), _LARGE_PROBE)
-        _refuse_by_behaviour(model, probe_features(many, input_shape), outputs)
-        _refuse_state(before, original)  # a copy's hooks may still write to the original
-
-        reference, problem = RecordByRecord(model, output_gradient), "its gradients are not exact"
-        for candidate in _candidates(separation, engine):
-            try:
-                backend = candidate(model, output_gradient)
-                if candidate is RecordByRecord:
-                    clipped_sum(backend, weights, batches[0], 1.0)
-                    return candidate
-                if _is_exact(backend, reference, weights, batches):
-                    return candidate
-            except Exception as failure:  # whatever the cause, a slower backend may cope
-                problem = str(failure)
-    hint = " The default engine may cope." if engine == "opacus" else ""
-    raise Refusal(f"The engine {engine!r} cannot train this model: {problem}.{hint}")
+) -> Vetted:
+    """Raises a `Refusal` for a model that cannot be protected. The original is left alone."""
+    refuse_by_name(original)
+    refuse_coarse_products(device := device_of(original))
+    before = {name: value.clone() for name, value in state_of(original).items()}
+    try:
+        with torch_seeded(0), host_seeded(0):
+            ready = copy_of(original)
+            hold_statistics(ready)
+            use_torchs_recurrent_layers(ready)
+            give_output_rows(ready, input_shape, outputs)
+            model, layout = copy_of(ready), Layout(ready)
+            layout.load(model, _nudged(layout.weights_of(model), _NUDGE))
+            features = _probes(model, input_shape)
+            refuse_by_behaviour(model, features)
+            refuse_state(before, original)  # a copy's hooks may still write to the original
+            labels = made_up_labels(torch.arange(_COMPARED_RECORDS)).to(device)
+            batch = features[: len(labels)], labels, features.new_ones(len(labels))
+            comparison = _Comparison(model, output_gradient, Batch(*(each[None] for each in batch)))
+            return Vetted(ready, _fastest_exact(model, engine, comparison))
+    except Refusal:
+        raise
+    except Exception as failure:
+        raise Refusal(
+            f"The model fails on made-up records: {type(failure).__name__}: {failure}"
+        ) from failure

@@ -9,7 +9,8 @@ from torch.nn.parameter import is_lazy
 from fldp_audit.common.errors import Refusal
 from fldp_audit.engine import Trainer
 from fldp_audit.engine.layout import Layout
-from fldp_audit.models.building import build_model, get_factory, with_weights
+from fldp_audit.engine.probes import gives_one_value
+from fldp_audit.models.building import build_model, get_factory, load_weights
 from fldp_audit.models.built_in import BUILT_IN
 from fldp_audit.models.own_loss import OwnLoss
 from fldp_audit.schema import Encoding, Schema, Task
@@ -28,10 +29,15 @@ class Architecture:
     ) -> None:
         self.options, self.schema, self._seed, self.start = options, schema, seed, start
         self._factory = get_factory(options.model)
-        self.loss: OwnLoss | Task = (
-            OwnLoss(options.loss, schema.task) if options.loss else schema.task
-        )
+        self.loss: OwnLoss | Task = self._own_loss() if options.loss else schema.task
         self._trainers: dict[tuple[object, ...], Trainer] = {}
+
+    def _own_loss(self) -> OwnLoss:
+        task, encoding = self.schema.task, self.schema.encoding
+        has_one_logit = task.outputs == 2 and gives_one_value(
+            self.build(encoding), self.schema.input_shape(encoding)
+        )
+        return OwnLoss(self.options.loss, task, has_one_logit=has_one_logit)
 
     def _intercepts(self, encoding: Encoding) -> tuple[float, ...]:
         """Only a built-in model is known to end in a bias."""
@@ -43,7 +49,7 @@ class Architecture:
         shape, outputs = self.schema.input_shape(encoding), self.schema.task.outputs
         model = build_model(self._factory, shape, outputs, self._seed)
         if self.start is not None:
-            with_weights(model, self.start).train()
+            load_weights(model, self.start)
         elif intercepts := self._intercepts(encoding):
             list(model.parameters())[-1].data = torch.tensor(intercepts)
         model = model.to(self.options.device)

@@ -1,16 +1,12 @@
 """Models by name, from a user's file, or from a factory function."""
 
-import random
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
-import numpy as np
 from torch import Tensor, nn
 
 from fldp_audit.common.errors import Refusal, unknown
 from fldp_audit.common.user_code import load_function
-from fldp_audit.engine.separation import host_generators
-from fldp_audit.engine.threads import torch_seeded
+from fldp_audit.engine.threads import host_seeded, torch_seeded
 from fldp_audit.models.built_in import BUILT_IN, Factory
 
 MAX_PARAMETERS = 200_000_000
@@ -26,24 +22,11 @@ def get_factory(model: str | Factory) -> Factory:
     raise unknown("model", model, [*BUILT_IN, "FILE.py:FACTORY"])
 
 
-@contextmanager
-def _host_seeded(seed: int) -> Iterator[None]:
-    """For a factory that draws from Python's or NumPy's global generator."""
-    python_state, numpy_state = host_generators()
-    random.seed(seed)
-    np.random.seed(seed % 2**32)  # noqa: NPY002
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)  # noqa: NPY002
-
-
 def build_model(
     factory: Factory, input_shape: tuple[int, ...], n_classes: int, seed: int
 ) -> nn.Module:
     """The model with initial weights that follow from `seed`. The caller's generators are left alone."""
-    with torch_seeded(seed), _host_seeded(seed):
+    with torch_seeded(seed), host_seeded(seed):
         try:
             model = factory(input_shape, n_classes)
         except Refusal:
@@ -65,9 +48,14 @@ def build_model(
     return model
 
 
-def with_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
     try:
         model.load_state_dict(weights)
     except RuntimeError as problem:
         raise Refusal(f"The weights do not fit this model: {problem}") from problem
+
+
+def with_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
+    """Ready to predict."""
+    load_weights(model, weights)
     return model.eval()

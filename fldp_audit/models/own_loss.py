@@ -18,13 +18,9 @@ _FEWEST_PROBES = 7
 
 
 def loss_name(loss: object) -> str | None:
-    return (
-        None
-        if loss is None
-        else PurePath(loss).name
-        if isinstance(loss, str)
-        else "a loss from Python"
-    )
+    if loss is None:
+        return None
+    return PurePath(loss).name if isinstance(loss, str) else "a loss from Python"
 
 
 class OwnLoss:
@@ -33,12 +29,14 @@ class OwnLoss:
     Assumes that it passes nothing on by other means, such as a global variable.
     """
 
-    def __init__(self, function: str | Loss, task: Task) -> None:
+    def __init__(self, function: str | Loss, task: Task, *, has_one_logit: bool = False) -> None:
         self._function = load_function(function) if isinstance(function, str) else function
-        self._task = task
+        self._task, self._has_one_logit = task, has_one_logit
         self._vet()
 
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        if self._has_one_logit:  # the loss gets what the model gave
+            outputs = outputs[:, 1:]
         return self._function(outputs, self._task.for_own_loss(labels))
 
     def _gradient(self, output: Tensor, label: Tensor) -> Tensor:
@@ -74,7 +72,7 @@ class OwnLoss:
                 together, again = (self.losses(outputs.clone(), labels.clone()) for _ in range(2))
                 if not isinstance(together, Tensor) or together.shape != (count,):
                     raise Refusal(
-                        f"For outputs of shape {tuple(outputs.shape)}, the loss must return one value for"
+                        f"For the outputs of {count} records, the loss must return one value for"
                         f" each record, not {tuple(getattr(together, 'shape', ()))}. Use"
                         ' reduction="none", and outputs[:, 0] where there is one output.'
                     )

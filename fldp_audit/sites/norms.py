@@ -1,8 +1,6 @@
 """Which units the clip norm would clip, for adaptive clipping."""
 
-import math
 from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
 import torch
@@ -11,7 +9,6 @@ from torch import Tensor
 from fldp_audit.common.arrays import Floats, Indices
 from fldp_audit.data.holdings import Holdings
 from fldp_audit.engine import Records, Trainer
-from fldp_audit.engine.whole_model import RecordByRecord, Vectorised
 from fldp_audit.privacy.plan import Plan
 
 
@@ -24,23 +21,6 @@ def asked_rows(holdings: Holdings, stride: int) -> list[Indices]:
         return [rows[::stride] for rows in members]
     ranks = (np.unique(holdings.place_of[rows], return_inverse=True)[1] for rows in members)
     return [rows[own % stride == 0] for rows, own in zip(members, ranks, strict=True)]
-
-
-def _gradient_norms(trainer: Trainer, weights: Tensor, features: Tensor, labels: Tensor) -> Tensor:
-    """Each record is taken alone. One on which the model fails has NaN."""
-    for kind in Vectorised, RecordByRecord:
-        backend = kind(trainer.model, trainer.output_gradient)
-        backend.model.eval()
-        backend.use(weights)
-        with suppress(Exception):
-            chunks = zip(features.split(backend.chunk), labels.split(backend.chunk), strict=True)
-            return torch.cat(
-                [backend.each_gradient(x.clone(), y).detach().norm(dim=1) for x, y in chunks]
-            )
-    if len(labels) <= 1:
-        return weights.new_full((len(labels),), math.nan)
-    halves = zip(features.chunk(2), labels.chunk(2), strict=True)
-    return torch.cat([_gradient_norms(trainer, weights, *half) for half in halves])
 
 
 def _update_norms(
@@ -69,7 +49,7 @@ def norms_of(
         return np.zeros(0)
     if plan.mechanism.clips_each_record:
         features, labels = records.take(torch.from_numpy(rows).to(holdings.device))
-        return _gradient_norms(trainer, weights, features, labels).cpu().numpy().astype(float)
+        return trainer.gradient_norms(weights, features, labels).cpu().numpy().astype(float)
     clients, client_of = np.unique(holdings.split.client_of[rows], return_inverse=True)
     own = [holdings.split.members[client] for client in clients]
     return _update_norms(plan, trainer, records, weights, own)[client_of]

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fldp_audit.engine.observation import Step, without_dropout
+from fldp_audit.engine.probes import probe_features
 
 if TYPE_CHECKING:
     from fldp_audit.engine import Records, Trainer
@@ -49,12 +50,13 @@ class Reference:
             without_dropout(self._model)
         self.is_possible = not (self.replays and self._is_random())
 
+    def _made_up(self, count: int, seed: int) -> Tensor:
+        features, generator = self._records.features, torch.Generator().manual_seed(seed)
+        return probe_features(count, features.shape[1:], generator).to(features.device)
+
     def _is_random(self) -> bool:
         """Whether a pass moves a generator on."""
-        shape = _TRIAL_RECORDS, *self._records.features.shape[1:]
-        made_up = torch.rand(shape, generator=torch.Generator().manual_seed(0))
-        made_up = 2 * made_up.to(self._records.features.device)
-        model, states = deepcopy(self._model), []
+        made_up, model, states = self._made_up(_TRIAL_RECORDS, 0), deepcopy(self._model), []
         with torch.no_grad():
             for _ in range(2):
                 model(made_up.clone())
@@ -117,14 +119,9 @@ class Reference:
 
     def disagrees_on_made_up(self, weights: Tensor, labels: Tensor) -> bool:
         """Guarantee: it reads no row."""
-        generator = torch.Generator().manual_seed(secrets.randbits(63))
-        features = 2 * torch.rand(
-            (len(labels), *self._records.features.shape[1:]), generator=generator
-        )
+        features = self._made_up(len(labels), secrets.randbits(63))
         other = copy(self)
-        other._records = replace(
-            self._records, features=features.to(weights.device), labels=labels.to(weights.device)
-        )
+        other._records = replace(self._records, features=features, labels=labels.to(weights.device))
         other.replays, nothing = True, torch.zeros_like(weights)[None]
         rows = torch.arange(len(labels), device=weights.device)[None]
         shares = 1 / (1 + rows % 2)

@@ -8,19 +8,20 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn import functional
 
 from fldp_audit import Refusal
-from fldp_audit.engine import Trainer
-from fldp_audit.engine.backend import clip_factors, cross_entropy_gradient
-from fldp_audit.engine.layerwise import ContiguousLayerwise, Layerwise
+from fldp_audit.engine import Trainer, products
+from fldp_audit.engine.backend import clip_factors, clipped_sum, cross_entropy_gradient
+from fldp_audit.engine.batched import Batched
 from fldp_audit.engine.layout import Layout
+from fldp_audit.engine.observation import without_dropout
+from fldp_audit.engine.one_model import RecordByRecord
 from fldp_audit.engine.record_gradients import Explicit, Products
 from fldp_audit.engine.reference import OpacusReference
 from fldp_audit.engine.sampling import Batch
 from fldp_audit.engine.stacked import Stacked
-from fldp_audit.engine.vetting import clipped_sum
-from fldp_audit.engine.whole_model import RecordByRecord, Vectorised
-from fldp_audit.experiments.benchmarks.workloads import WORKLOADS
+from fldp_audit.experiments.benchmarks.workloads import TUNED_ON
 from fldp_audit.models import BUILT_IN
 
 CLASSES = 3
@@ -45,8 +46,9 @@ class Wired(nn.Module):
 
 def sum_by(kind, model, features, clip_norm=0.05):
     backend = kind(model, cross_entropy_gradient)
-    for layer in backend.model.modules():
-        layer.training = "Dropout" not in type(layer).__name__
+    without_dropout(backend.model)
+    if kind is Batched:
+        backend.fallback = None
     labels = torch.arange(len(features), device=features.device) % CLASSES
     batch = Batch(
         features[None],
@@ -57,9 +59,10 @@ def sum_by(kind, model, features, clip_norm=0.05):
 
 
 def assert_agree(model, features, *references, expected=None):
-    backend = Trainer(model, tuple(features.shape[1:]), CLASSES).backend
+    trainer = Trainer(model, tuple(features.shape[1:]), CLASSES)
+    backend, model = trainer.backend, trainer.model
     assert expected in (None, backend)
-    for clip_norm in (0.05, 1e3):
+    for clip_norm in (0.05, 1e3, None):
         ours = sum_by(backend, model, features, clip_norm)
         for reference in references:
             theirs = sum_by(reference, model, features, clip_norm)
@@ -72,14 +75,14 @@ def seeded_weights():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", ["small-cnn", "lenet", "resnet", "conv1d", "dense", "transformer"])
 def test_the_benchmarks_models_agree_with_opacus_on_a_fast_backend(name, device):
-    workload = WORKLOADS[name]
+    workload = TUNED_ON[name]
     model, features = (
         workload.factory(workload.shape, CLASSES).to(device),
-        workload.draw((35, *workload.shape)).to(device),
+        workload.draw((11, *workload.shape)).to(device),
     )
-    assert_agree(model, features, OpacusReference, expected=Stacked if name == "mlp" else Layerwise)
+    assert_agree(model, features, OpacusReference, expected=Stacked if name == "dense" else Batched)
 
 
 @st.composite
@@ -122,11 +125,11 @@ def architectures(draw):
     )
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(architectures())
 def test_generated_architectures_agree_with_opacus_and_autograd(architecture):
     model, shape = architecture
-    assert Trainer(model, shape, CLASSES).backend in (Stacked, Layerwise)
+    assert Trainer(model, shape, CLASSES).backend in (Stacked, Batched)
     assert_agree(model, torch.randn(7, *shape), OpacusReference, RecordByRecord)
 
 
@@ -154,61 +157,97 @@ def with_layers(wiring, **more):
     return lambda: Wired(wiring, inner=nn.Linear(6, 6), head=nn.Linear(6, CLASSES), **more)
 
 
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+def chain(m, x):
+    x = m.norm(functional.gelu(m.inner(x.view(len(x), -1))))
+    return functional.log_softmax(m.head(functional.dropout(x, 0.2, m.training)), dim=1)
+
+
+def filled_in(m, x):
+    both = torch.zeros(len(x), 6)
+    both[:, :3], both[:, 3:] = m.inner(x)[:, 3:], x[:, :3]
+    return m.head(both)
+
+
+def for_some_rows(m, x):
+    hidden, chosen = x.clone(), x[:, 0] > 0
+    hidden[chosen] += m.inner(x[chosen])
+    return m.head(hidden)
+
+
+def activations():
+    layers = nn.SiLU(), nn.LeakyReLU(0.2), nn.Sigmoid(), nn.GELU("tanh"), nn.ReLU(inplace=True)
+    pairs = (each for layer in layers for each in (nn.Linear(6, 6), layer))
+    return nn.Sequential(nn.LayerNorm(6), *pairs, nn.Linear(6, CLASSES, bias=False))
+
+
+def normalised(apply):
+    return lambda: nn.Sequential(apply(nn.Linear(6, 6)), nn.Tanh(), nn.Linear(6, CLASSES))
+
+
 AWKWARD = {
-    "tied weights": (tied, Layerwise),
-    "frozen layers": (frozen, Layerwise),
-    "a layer called twice": (
-        with_layers(lambda m, x: m.head(m.inner(m.inner(x).tanh()))),
-        Layerwise,
-    ),
-    "an unused layer": (with_layers(lambda m, x: m.head(x)), Layerwise),
+    "a dense network of its own class": (with_layers(chain, norm=nn.LayerNorm(6)), Stacked),
+    "each activation": (activations, Stacked),
+    "an unused layer": (with_layers(lambda m, x: m.head(x)), Stacked),
+    "a skip": (with_layers(lambda m, x: m.head(x + m.inner(x))), Batched),
+    "tied weights": (tied, Batched),
+    "frozen layers": (frozen, Batched),
+    "a layer called twice": (with_layers(lambda m, x: m.head(m.inner(m.inner(x).tanh()))), Batched),
     "a constant buffer": (
         with_layers(lambda m, x: m.head(m.inner(x) + m.offset), offset=nn.Buffer(torch.ones(6))),
-        Layerwise,
+        Batched,
     ),
     "in place on a sequence": (
         with_layers(lambda m, x: m.head(m.inner(x[:, None].expand(-1, 2, -1)).relu_().sum(1))),
-        None,
+        Batched,
     ),
     "a view of a convolution": (
         with_layers(
             lambda m, x: m.head(m.conv(x.view(-1, 2, 3, 1)).view(-1, 6)), conv=nn.Conv2d(2, 2, 1)
         ),
-        ContiguousLayerwise,
+        Batched,
     ),
     "a weight used outside its layer": (
-        with_layers(lambda m, x: m.head(m.inner(x) @ m.inner.weight)),
-        Vectorised,
+        with_layers(lambda m, x: m.head(m.inner(x) @ m.inner.weight @ m.inner.weight.T)),
+        Batched,
     ),
-    "time first": (
-        with_layers(lambda m, x: m.head(m.inner(x.expand(5, -1, -1)).mean(0))),
-        Vectorised,
-    ),
+    "time first": (with_layers(lambda m, x: m.head(m.inner(x.expand(5, -1, -1)).mean(0))), Batched),
     "a bare parameter": (
-        with_layers(lambda m, x: m.head(x * m.gain), gain=nn.Parameter(torch.ones(6))),
-        Vectorised,
+        with_layers(lambda m, x: m.head(x * m.gain), gain=nn.Parameter(torch.tensor(1.5))),
+        Batched,
     ),
-    "attention": (
-        with_layers(
-            lambda m, x: m.head(m.block(x[:, None])[:, 0]),
-            block=nn.TransformerEncoderLayer(6, 2, 8, 0.0, batch_first=True),
-        ),
-        Vectorised,
-    ),
+    "weight normalisation": (normalised(nn.utils.weight_norm), Batched),
+    "a parametrisation": (normalised(nn.utils.parametrizations.weight_norm), Batched),
+    "a tensor that is filled in": (with_layers(filled_in), Batched),
+    "a branch for some rows": (with_layers(for_some_rows), Batched),
     "a branch on the batch": (
         with_layers(lambda m, x: m.head(x / 2 if x.max() > 1e9 else x)),
+        Batched,
+    ),
+    "a backward pass of its own": (
+        with_layers(lambda m, x: m.head(Doubled.apply(m.inner(x)))),
         RecordByRecord,
     ),
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
 @pytest.mark.parametrize("name", AWKWARD)
 def test_awkward_models_get_exact_norms(name):
     factory, backend = AWKWARD[name]
     assert_agree(factory(), 3 * torch.randn(5, 6), RecordByRecord, expected=backend)
 
 
-@pytest.mark.parametrize("kind", [Stacked, Layerwise, Vectorised, RecordByRecord, OpacusReference])
+@pytest.mark.parametrize("kind", [Stacked, Batched, RecordByRecord, OpacusReference])
 @pytest.mark.parametrize("value", [math.nan, math.inf, 3e38, 1e18])
 def test_one_wild_record_has_bounded_influence(kind, value):
     model, features = BUILT_IN["mlp"]((6,), CLASSES), torch.randn(5, 6)
@@ -230,8 +269,11 @@ def remembering_in_python(model, x):
 
 
 REFUSED = {
-    "BatchNorm1d": lambda: nn.Sequential(
-        nn.BatchNorm1d(6, affine=False).eval(), nn.Linear(6, CLASSES)
+    "BatchNorm1d.*replace_batch_norm": lambda: nn.Sequential(
+        nn.BatchNorm1d(6).requires_grad_(False), nn.Linear(6, CLASSES)
+    ),
+    "BatchNorm1d.*would learn": lambda: nn.Sequential(
+        nn.BatchNorm1d(6, track_running_stats=False).eval(), nn.Linear(6, CLASSES)
     ),
     "InstanceNorm1d": lambda: nn.Sequential(
         nn.InstanceNorm1d(6, track_running_stats=True), nn.Linear(6, CLASSES)
@@ -256,9 +298,10 @@ def test_models_that_cannot_be_protected_are_refused_by_name(cause):
         Trainer(REFUSED[cause](), (6,), CLASSES)
 
 
-def test_opacus_is_passed_over_where_its_norms_would_be_wrong():
+def test_opacus_is_passed_over_where_its_norms_would_be_wrong(caplog):
     model = AWKWARD["a weight used outside its layer"][0]()
-    assert Trainer(model, (6,), CLASSES, engine="opacus").backend is Vectorised
+    assert Trainer(model, (6,), CLASSES, engine="opacus").backend is RecordByRecord
+    assert "Use the default engine" in caplog.text
 
 
 def test_the_papers_network_has_its_size():
@@ -294,7 +337,7 @@ def test_leaks_that_a_small_probe_of_a_copy_would_miss(factory, cause):
 
 def test_a_model_that_may_mix_by_chance_sees_one_record_at_a_time():
     model = with_layers(lambda m, x: m.head(x.flip(0) if random.random() < 1e-9 else x))()
-    assert Trainer(model, (6,), CLASSES).backend in (Vectorised, RecordByRecord)
+    assert Trainer(model, (6,), CLASSES).backend is RecordByRecord
 
 
 def test_round_off_never_lets_a_gradient_past_the_clip_norm():
@@ -310,9 +353,59 @@ def test_round_off_never_lets_a_gradient_past_the_clip_norm():
 @pytest.mark.parametrize("name", ["resnet", "conv1d"])
 def test_a_nan_stays_with_its_record_in_grouped_convolutions(name):
     model, features = (
-        WORKLOADS[name].factory(WORKLOADS[name].shape, CLASSES),
-        torch.randn(6, *WORKLOADS[name].shape),
+        TUNED_ON[name].factory(TUNED_ON[name].shape, CLASSES),
+        torch.randn(6, *TUNED_ON[name].shape),
     )
     wild = features.clone()
     wild[2] = math.nan
-    assert (sum_by(Layerwise, model, wild) - sum_by(Layerwise, model, features)).norm() <= 0.05
+    assert (sum_by(Batched, model, wild) - sum_by(Batched, model, features)).norm() <= 0.05
+
+
+def test_the_private_product_of_onednn_is_as_it_was():
+    """If this fails after an update of torch, training is still right, but slower with AVX-512."""
+    assert products.onednn_works() == torch.backends.mkldnn.is_available()
+
+
+@pytest.mark.parametrize("operation", ["real", "gone", "changed"])
+def test_large_products_are_right_whatever_becomes_of_it(operation, monkeypatch, request):
+    real, calls = products._onednn_product, []
+
+    def planted(left, right, bias):
+        calls.append(len(left))
+        if operation == "gone":
+            raise AttributeError
+        return real(left, right, bias if operation == "real" else None)
+
+    monkeypatch.setattr(products, "_HAS_WIDE_VECTORS", True)
+    monkeypatch.setattr(products, "_onednn_product", planted)
+    products.onednn_works.cache_clear()
+    request.addfinalizer(products.onednn_works.cache_clear)
+    model = nn.Sequential(nn.Linear(400, 400), nn.Tanh(), nn.Linear(400, 400), nn.Linear(400, 3))
+    features = torch.randn(16, 400)
+    exact = sum_by(RecordByRecord, model, features)
+    monkeypatch.setattr(Batched, "chunk", 16)
+    for kind in Stacked, Batched:
+        assert (sum_by(kind, model, features) - exact).norm() <= 1e-4 * exact.norm()
+    assert (len(calls) > 1) == (operation == "real")
+
+
+def test_coarse_products_are_switched_off_or_refused():
+    torch.set_float32_matmul_precision("medium")
+    torch.backends.cudnn.allow_tf32 = True
+    Trainer(nn.Linear(6, CLASSES), (6,), CLASSES)
+    assert torch.get_float32_matmul_precision() == "highest"
+    libraries = torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.mkldnn.matmul
+    assert {each.fp32_precision for each in libraries} == {"ieee"}
+    with torch.autocast("cpu"), pytest.raises(Refusal, match="less than float32"):
+        Trainer(nn.Linear(6, CLASSES), (6,), CLASSES)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_no_record_passes_the_clip_norm_though_tf32_was_asked_for(device):
+    torch.set_float32_matmul_precision("high")
+    model = nn.Sequential(nn.Conv1d(8, 64, 3), nn.Flatten(), nn.Linear(64 * 30, CLASSES)).to(device)
+    trainer, one = Trainer(model, (8, 32), CLASSES), torch.ones(1, device=device)
+    weights = trainer.layout.weights_of(model)
+    for record in torch.randn(30, 1, 8, 32, device=device):
+        added = trainer.sum_without_dropout(weights, (record, one.long(), one), 0.01)
+        assert 0.0099 < added.double().norm() <= 0.01

@@ -1,7 +1,6 @@
 """Sampling and noise. Each statistical assertion has a false-alarm rate below 1e-5."""
 
 import copy
-import os
 
 import numpy as np
 import pytest
@@ -9,14 +8,15 @@ import torch
 from scipy import stats
 from torch import nn
 
-from fldp_audit.engine import Cohort, People, Recipe, Records, Trainer, randomness
-from fldp_audit.engine.dropout import SecureDropout
+from fldp_audit.engine import Cohort, People, Recipe, Records, Trainer
 from fldp_audit.engine.randomness import SecureRandom
-from fldp_audit.engine.record_gradients import Products, add_clipped
+from fldp_audit.engine.record_gradients import Part, Products, add_clipped
+from fldp_audit.engine.rules.dropout import dropout_mask
 
 
 class Unstackable(nn.Linear):
-    pass
+    def forward(self, x):
+        return super().forward(x) + 0
 
 
 def train_all(trainer, start, records, cohort, recipe):
@@ -70,8 +70,7 @@ def test_the_tails_do_not_end(monkeypatch):
     assert np.hypot(*random.normal((2,))) > 14
 
 
-def test_noise_cannot_be_replayed_or_stored(monkeypatch):
-    monkeypatch.setattr(randomness, "os", os)
+def test_noise_cannot_be_replayed_or_stored():
     trainer, data = counting(4)
     cohort, results = Cohort.of([np.arange(4)], sample_rate=0.5, noise_multiplier=1, steps=1), []
     for _ in range(2):
@@ -146,7 +145,7 @@ def test_a_persons_rows_are_drawn_together_and_share_one_clip_norm(settings, mos
 
 
 def test_dropout_keeps_the_mean():
-    kept = SecureDropout(0.25)(torch.ones(100_001))
+    kept = dropout_mask(SecureRandom(), torch.ones(100_001), 0.25)
     assert kept.unique().tolist() == pytest.approx([0, 4 / 3])
     assert kept.mean() == pytest.approx(1, abs=0.01)
 
@@ -187,7 +186,7 @@ def test_a_tiny_error_on_a_huge_input_is_still_clipped(positions):
     )
     if positions:
         total = torch.zeros(64 * 64)
-        add_clipped([(total, Products(errors, inputs))], torch.ones(1), 1e-6)
+        add_clipped(total, [Part(slice(0, 64 * 64), Products(errors, inputs))], torch.ones(1), 1e-6)
     else:
         trainer = Trainer(nn.Linear(64, 64), (64,), 64).with_loss(
             lambda outputs, _: errors.expand_as(outputs)

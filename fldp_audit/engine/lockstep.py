@@ -1,0 +1,269 @@
+"""Running a model's code on many records at once, while it sees a batch of one.
+
+The code gets stand-ins: tensors with the shape that one record would give, and no values. Behind each
+lie the values of all records, along a first axis that the code cannot name. Each call of torch is done
+for every record apart: by a rule, or else by `torch.vmap`, or else in a loop.
+"""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.overrides import TorchFunctionMode
+
+from fldp_audit.engine.calls import (
+    ALIKE_FOR_ALL,
+    SIZES,
+    Function,
+    Kind,
+    kind_of,
+    rebuilt,
+    replaced,
+    tensors_in,
+)
+from fldp_audit.engine.layout import in_storage_order
+from fldp_audit.engine.obstacles import Diverged, NoRule, Unbatchable
+from fldp_audit.engine.randomness import SecureRandom
+from fldp_audit.engine.record_gradients import Explicit, RecordGradients
+
+# `torch.vmap` says so where it loops by itself, which is what would be done anyway.
+warnings.filterwarnings("ignore", "There is a performance drop")
+
+# Takes the `Lockstep`, the function and its arguments. Returns results with the records' axis first.
+Rule = Callable[..., Any]
+# From the gradient of a call's output to the per-record gradients of the weights that it used.
+WeightGradients = Callable[[Tensor], Iterable[tuple[Tensor, RecordGradients]]]
+
+_HELD = "_fldp_audit_records"
+
+
+class Ragged(NamedTuple):
+    """Each record has those entries of its first axis that are `present`."""
+
+    values: Tensor
+    present: Tensor  # (records, entries)
+
+
+class Fresh(NamedTuple):
+    """A view of memory that no other stand-in has."""
+
+    values: Tensor
+
+
+class Shared(NamedTuple):
+    """A rule's result that depends on no record, and is handed over as it is."""
+
+    value: Any
+
+
+class Use(NamedTuple):
+    output: GradientEdge
+    gradients: WeightGradients
+
+
+@dataclass(slots=True)
+class _Held:
+    values: Tensor
+    owner: object
+    is_random: bool
+    present: Tensor | None = None
+    is_fresh: bool = False
+
+
+@lru_cache(maxsize=1024)
+def _blank(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Code that gets past the `Lockstep` reads this, and vetting notices."""
+    with torch.inference_mode(False):
+        value = torch.nan if dtype.is_floating_point else 0
+        return torch.full((), value, dtype=dtype, device=device).expand(shape[1:])
+
+
+def is_own(value: object) -> bool:
+    """Whether it is a stand-in, and not the same for all records."""
+    return hasattr(value, _HELD)
+
+
+class Lockstep(TorchFunctionMode):
+    """One pass over some records.
+
+    Guarantee: each record's values are computed from that record, the weights and random draws of its
+    own. A value reaches Python only if it is the same for all the records, so the code does for each
+    what it would do for it alone. Otherwise `Diverged` is raised.
+
+    Assumes that each rule keeps the records' axis apart, which tests compare with the loop.
+    """
+
+    def __init__(self, records: int, rules: Mapping[Function, Rule], random: SecureRandom) -> None:
+        super().__init__()
+        self.records, self.random, self._rules = records, random, rules
+        self.uses: list[Use] = []
+        self.activations = 0
+        self.obstacle: BaseException | None = None  # stands even if the model's code caught it
+        self.has_told_python = False
+        self.types: Any = ()
+        self._token = object()
+        self._reads_random = self._gives_random = self._wrote_random = False
+
+    def stand_in(
+        self, values: Tensor, present: Tensor | None = None, is_fresh: bool = False
+    ) -> Tensor:
+        if (shape := values.shape)[0] != self.records:
+            raise Unbatchable("a rule lost the records' axis. Please report this")
+        if values.stride(0) == 0:  # a write to one record would reach the others
+            values = values.clone(memory_format=torch.contiguous_format)
+        stand_in = _blank(shape, values.dtype, values.device).detach()
+        setattr(stand_in, _HELD, _Held(values, self._token, self._gives_random, present, is_fresh))
+        return stand_in
+
+    def ragged(self, tensor: Tensor) -> Ragged | None:
+        held = getattr(tensor, _HELD, None)
+        return None if held is None or held.present is None else Ragged(held.values, held.present)
+
+    def values(self, tensor: Tensor) -> Tensor:
+        """(records, *tensor.shape). A weight gets a copy for each record, and so a gradient for each."""
+        held: _Held | None = getattr(tensor, _HELD, None)
+        if held is None:
+            copies = tensor.detach().expand(self.records, *tensor.shape)
+            if tensor.requires_grad and torch.is_grad_enabled():
+                self.watch(
+                    copies.requires_grad_(),
+                    lambda gradient: [(tensor, Explicit(in_storage_order(gradient, leading=1)))],
+                )
+            return copies
+        if held.owner is not self._token:
+            raise Unbatchable("it keeps a tensor from one batch for the next. Remove that")
+        if held.present is not None:
+            count = self.agreed(held.present.sum(dim=1).tolist())
+            held.values = held.values[held.present].unflatten(0, (self.records, count))
+            held.present = None
+            tensor.data = _blank(held.values.shape, tensor.dtype, tensor.device)
+        held.is_fresh = False
+        return held.values
+
+    def watch(self, output: Tensor, gradients: WeightGradients, *weights: Tensor | None) -> None:
+        """`output` must be no view, since a later write to it would then hide its gradient."""
+        self.activations += output.numel()
+        is_trained = not weights or any(each is not None and each.requires_grad for each in weights)
+        if is_trained and output.requires_grad:
+            self.uses.append(Use(get_gradient_edge(output), gradients))
+
+    def agreed(self, ways: Sequence[Any]) -> Any:
+        """The value that all records have."""
+        self.has_told_python = True
+        if self._reads_random or self._wrote_random:
+            # Doing the pass again for each group would draw again, until the group agrees.
+            raise Unbatchable("it branches on a random number. Use torch.where instead")
+        if len((divergence := Diverged(ways)).groups) > 1:
+            raise divergence
+        return ways[0]
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in ALIKE_FOR_ALL or (func in SIZES and self.ragged(args[0]) is None):
+            return func(*args, **kwargs)
+        kind, tensors = kind_of(func), tensors_in(kwargs.values(), tensors_in(args, []))
+        held: list[_Held] = [each for tensor in tensors if (each := getattr(tensor, _HELD, None))]
+        if not (held or kind.is_never_shared):
+            return func(*args, **kwargs)
+        self.types, self._reads_random = types, any(each.is_random for each in held)
+        self._gives_random = self._reads_random or kind.draws
+        try:
+            return self._call(func, kind, args, kwargs)
+        except (Unbatchable, Diverged) as obstacle:
+            self.obstacle = self.obstacle or obstacle
+            raise
+
+    def _call(self, func: Function, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Any:
+        target = None
+        if "out" in kwargs and kwargs["out"] is not None:
+            raise Unbatchable(f"it calls {kind.name} with out=. Use the returned tensor instead")
+        if kind.writes or kwargs.get("inplace"):
+            target = tensors_in(kwargs.values(), tensors_in(args, []))[0]
+            if not is_own(target):
+                raise Unbatchable(
+                    f"{kind.name} writes to a tensor that all records share. Use an operation that"
+                    " returns a new tensor, or make the target with x.new_zeros"
+                )
+            held: _Held = getattr(target, _HELD)
+            if held.is_fresh:  # autograd is slow to undo a write to a view
+                held.values, held.is_random = held.values.clone(), self._gives_random
+            # Other views of the target's memory do not know that it has become random.
+            self._wrote_random |= self._gives_random and not held.is_random
+        if func in SIZES:
+            if func is not Tensor.size or len(args) == 1 or args[1] % args[0].ndim == 0:
+                self.values(args[0])
+            return func(*args, **kwargs)
+        if rule := self._rules.get(func):
+            try:
+                return self._handed_over(rule(self, func, *args, **kwargs), target)
+            except (NoRule, TypeError):  # the latter for a form of the call that the rule lacks
+                pass
+        if kind.reaches_memory:
+            raise Unbatchable(f"{kind.name} reaches past torch's operations. Use those instead")
+        return self._without_rule(func, (args, kwargs), target)
+
+    def _handed_over(self, result: Any, target: Tensor | None) -> Any:
+        if isinstance(result, Tensor):
+            return self.stand_in(result) if target is None else target
+        if isinstance(result, Fresh):
+            return self.stand_in(result.values, is_fresh=True)
+        if isinstance(result, Ragged):
+            return self.stand_in(*result)
+        if isinstance(result, Shared):
+            return result.value
+        if isinstance(result, list | tuple):
+            return rebuilt(result, [self._handed_over(each, None) for each in result])
+        return result
+
+    def _without_rule(self, func: Function, arguments: Any, target: Tensor | None) -> Any:
+        tensors = tensors_in(arguments[1].values(), tensors_in(arguments[0], []))
+        own = {
+            id(each): self.values(each) for each in tensors if is_own(each) or each.requires_grad
+        }
+
+        def call(one: Sequence[Tensor], shared: Callable[[Tensor], Tensor]) -> Any:
+            mine = dict(zip(own, one, strict=True))
+            args, kwargs = replaced(
+                arguments, lambda each: mine[id(each)] if id(each) in mine else shared(each)
+            )
+            result = func(*args, **kwargs)
+            if target is None:
+                return result
+            if mine[id(target)].shape != shape:
+                raise Unbatchable("it changes a tensor's shape in place. Use the returned tensor")
+            return mine[id(target)]
+
+        shape = None if target is None else target.shape
+        # This also refuses bad arguments, with some of which `torch.vmap` would mix the records.
+        first = call([values[0].clone() for values in own.values()], torch.clone)
+        if tensors_in([first], []):
+            each = torch.vmap(lambda _, *one: call(one, lambda same: same), randomness="different")
+            with suppress(RuntimeError, ValueError, TypeError):
+                return self._handed_over(each(torch.empty(self.records), *own.values()), target)
+        return self._handed_over(self._looped(call, own, target), target)
+
+    def _looped(self, call: Function, own: dict[int, Tensor], target: Tensor | None) -> Any:
+        """Each record works on copies, so that it can neither read nor write beyond its own values."""
+        apart = [values.unbind() for values in own.values()]
+        results = [
+            call([each[record].clone() for each in apart], torch.clone)
+            for record in range(self.records)
+        ]
+        if target is not None:
+            return own[id(target)].copy_(torch.stack(results))
+        outlines = [replaced(each, lambda tensor: (tensor.shape, tensor.dtype)) for each in results]
+        tensors = [tensors_in([each], []) for each in results]
+        if not tensors[0] or len(Diverged(outlines).groups) > 1:
+            self.agreed(outlines)
+        if not tensors[0]:
+            return Shared(results[0])
+        stacked = map(torch.stack, zip(*tensors, strict=True))
+        return replaced(results[0], lambda _: next(stacked))
