@@ -61,6 +61,7 @@ def _check_target(epsilon: float, delta: float) -> None:
 
 
 def _target_mu(epsilon: float, delta: float) -> float:
+    """Roughly the μ of a Gaussian mechanism with this guarantee. It only starts a search."""
     z = -0.9 * float(special.ndtri(min(delta or 1e-9, 0.1)))
     return 2 * epsilon / (math.sqrt(z * z + 2 * epsilon) + z)
 
@@ -171,9 +172,8 @@ def calibrate_rounds(
                 noise_multiplier, epochs_begun(sample_rate, steps_per_round) * together
             )
         shares = rounds // together
-        return shares * _stated([[event]], delta / shares, chosen, budget, neighbours) > float(
-            epsilon
-        )
+        each = _stated([[event]], delta / shares, chosen, budget, neighbours)
+        return shares * each > float(epsilon)
 
     most, upper = limits.MAX_STEPS // int(steps_per_round), 1
     while upper < most and not overspends(upper):

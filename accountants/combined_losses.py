@@ -7,7 +7,8 @@ from typing import Self
 import numpy as np
 from scipy import special
 
-from fldp_audit.accountants.losses import ROUNDING, Floats, GaussianLoss, Pieces, PrivacyLoss
+from fldp_audit.accountants.losses import ROUNDING, GaussianLoss, Pieces, PrivacyLoss
+from fldp_audit.common.arrays import Floats
 
 
 def _joined(*parts: Pieces) -> Pieces:

@@ -59,8 +59,16 @@ class Setting:
         steps = steps_in_epochs(records, batch_size, local_epochs)
         if scheme.sampling == "shuffle":  # an epoch is the full batches
             steps = math.ceil(local_epochs * (records // batch_size))
-        rate = batch_size / records
-        return cls(rate, steps, rounds, delta, epsilon, noise_multiplier, (), scheme, neighbours)
+        return cls(
+            sample_rate=batch_size / records,
+            steps_per_round=steps,
+            rounds=rounds,
+            delta=delta,
+            epsilon=epsilon,
+            noise_multiplier=noise_multiplier,
+            scheme=scheme,
+            neighbours=neighbours,
+        )
 
     def released(self, noise_multiplier: float) -> Rounds:
         step = self.scheme.event(self.sample_rate, noise_multiplier, self.steps_per_round)

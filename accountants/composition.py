@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fldp_audit.accountants.losses import ROUNDING, Floats
+from fldp_audit.accountants.losses import ROUNDING
 from fldp_audit.accountants.protocol import PairAccountant
 from fldp_audit.accountants.single_step import step_epsilon
 from fldp_audit.accountants.steps import Step, loss_of
+from fldp_audit.common.arrays import Floats
 
 _ROUND_UP = 1 + 1e3 * ROUNDING
 

@@ -7,7 +7,8 @@ from typing import Self
 
 import numpy as np
 
-from fldp_audit.accountants.losses import FiniteLoss, Floats, Pieces
+from fldp_audit.accountants.losses import FiniteLoss, Pieces
+from fldp_audit.common.arrays import Floats
 
 # Continuous noise of variance σ² - 5, rounded by a discrete Gaussian of variance 5, gives each
 # integer the discrete Gaussian's chance to within a factor of 1 ± 1e-42 (by Poisson summation, as

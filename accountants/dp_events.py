@@ -33,7 +33,7 @@ def _class_name(event: Any) -> str:
 def _pure(epsilon: float) -> AnyEvent:
     if epsilon > 1 / limits.MIN_NOISE:
         return _NOT_PRIVATE
-    return PureDp(epsilon and max(epsilon * (1 + ROUNDING), 1 / limits.MAX_NOISE))
+    return PureDp(max(epsilon * (1 + ROUNDING), 1 / limits.MAX_NOISE) if epsilon else 0.0)
 
 
 def _on_one_batch(event: Any) -> Gaussian | Laplace | None:

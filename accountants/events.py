@@ -55,18 +55,22 @@ class Gaussian:
 
 
 @dataclass(frozen=True)
-class SampledGaussian:
-    """`Gaussian` on a batch that each unit joins independently with chance `sample_rate`."""
-
+class _OnBatches:
     sample_rate: float
     noise_multiplier: float
     steps: int = 1
-    type: Literal["sampled-gaussian"] = tag("sampled-gaussian")
 
     def __post_init__(self) -> None:
         _widen(self)
         _check_rate(self.sample_rate)
         _check_noise_and_steps(self.noise_multiplier, self.steps)
+
+
+@dataclass(frozen=True)
+class SampledGaussian(_OnBatches):
+    """`Gaussian` on a batch that each unit joins independently with chance `sample_rate`."""
+
+    type: Literal["sampled-gaussian"] = tag("sampled-gaussian")
 
 
 @dataclass(frozen=True)
@@ -108,18 +112,6 @@ class PureDp:
     def __post_init__(self) -> None:
         _widen(self)
         RandomisedResponse(self.epsilon, self.steps)  # checks the numbers
-
-
-@dataclass(frozen=True)
-class _OnBatches:
-    sample_rate: float
-    noise_multiplier: float
-    steps: int = 1
-
-    def __post_init__(self) -> None:
-        _widen(self)
-        _check_rate(self.sample_rate)
-        _check_noise_and_steps(self.noise_multiplier, self.steps)
 
 
 @dataclass(frozen=True)

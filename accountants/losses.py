@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
-Floats = NDArray[np.float64]
+from fldp_audit.common.arrays import Floats
 
 # The relative error allowed for one library call or short expression: eight times the unit
 # round-off. The tests hold the resulting error bounds against 60-digit arithmetic.
@@ -120,10 +120,8 @@ class GaussianLoss:
             cuts = unmix(q, -edges[::-1] if self.reversed else edges) / shift + shift / 2
             masses, errors = normal_cells(cuts, np.array([[0.0], [shift]]))
         (cell,) = (np.isfinite(masses[0]) & np.isfinite(masses[1])).nonzero()
-        (absent, sampled), (absent_error, sampled_error) = (
-            masses.take(cell, 1),
-            errors.take(cell, 1),
-        )
+        absent, sampled = masses.take(cell, 1)
+        absent_error, sampled_error = errors.take(cell, 1)
         loss = self._mix(sampled - absent)
         # How much of the piece's mixture mass is due to the sampled unit; errors scale with it.
         share = np.minimum(np.exp(math.log(q) + sampled - absent - loss), 1)

@@ -17,10 +17,10 @@ from fldp_audit.accountants.events import (
     RandomisedResponse,
     SampledGaussian,
 )
-from fldp_audit.accountants.losses import Floats
 from fldp_audit.accountants.protocol import Accountant
 from fldp_audit.accountants.prv import PrvAccountant
 from fldp_audit.accountants.rdp import RenyiAccountant
+from fldp_audit.common.arrays import Floats
 from fldp_audit.common.errors import Refusal
 
 _MAX_LOSS = 5000.0  # its exponential must fit a long double
@@ -86,7 +86,8 @@ class MicrosoftAccountant(Accountant):
             raise _refuse(f"its round-off would exceed a delta of {delta:g}")
 
         brackets = []
-        for adding in {False, any(isinstance(event, SampledGaussian) for event in events)}:
+        is_sampled = any(isinstance(event, SampledGaussian) for event in events)
+        for adding in (False, True) if is_sampled else (False,):
             losses = [_variable(event, adding=adding) for event in events]
             try:
                 with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):

@@ -15,7 +15,8 @@ from typing import Literal, Self
 import numpy as np
 from scipy import special
 
-from fldp_audit.accountants.losses import ROUNDING, Floats, Pieces, normal_cells, unmix
+from fldp_audit.accountants.losses import ROUNDING, Pieces, normal_cells, unmix
+from fldp_audit.common.arrays import Floats
 from fldp_audit.common.errors import Failure
 
 Noise = Literal["gaussian", "laplace"]
@@ -135,7 +136,7 @@ class MixtureLoss:
         if self.noise == "gaussian":
             return self._loss_at(self._outputs(spacing, -float(special.ndtri(tail)), log_tail))
         losses = self._loss_at(self._outputs(spacing, -math.log(tail), log_tail))
-        mesh = mesh or 1e-4 * (losses[-1] - losses[0])  # a survey too must see the atoms apart
+        mesh = mesh or 1e-4 * (losses[-1] - losses[0])  # a sketch too must see the atoms apart
         flanks = losses[[0, 0, -1, -1]] + mesh * np.array([-0.5, 0.5, -0.5, 0.5])
         return np.sort(np.concatenate((losses, flanks)))
 

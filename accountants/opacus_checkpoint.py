@@ -14,7 +14,7 @@ from fldp_audit.common.errors import Refusal
 History = list[tuple[float, float, int]]  # noise multiplier, sample rate, steps
 
 _KEY = "privacy_accountant_state_dict"
-_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # opens a file in torch's format without a zip archive
 _MOST_BYTES = 2**29  # of the pickle, which holds no tensor's values
 _NUMPY_TYPES = ("f2", "f4", "f8", "i4", "i8")
 

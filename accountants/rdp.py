@@ -12,9 +12,10 @@ from fldp_audit.accountants.events import (
     RandomisedResponse,
     SampledGaussian,
 )
-from fldp_audit.accountants.losses import Floats, GaussianLoss
+from fldp_audit.accountants.losses import GaussianLoss
 from fldp_audit.accountants.protocol import Accountant
 from fldp_audit.accountants.steps import DominatingPair, Step, repeated
+from fldp_audit.common.arrays import Floats
 
 _MARGIN = 1e-11  # relative; covers round-off and the error of the quadrature
 _REACH = 13.0  # standard deviations beyond the integrand's last peak
@@ -86,6 +87,7 @@ class RenyiAccountant(Accountant):
             cost = -(math.log(delta) + np.log(orders)) / (orders - 1) + np.log1p(-1 / orders)
             return np.asarray(divergence + cost + _MARGIN * np.abs(cost))
 
+        # The orders are 1 + 2^exponent. The window slides to the best exponent, and then narrows.
         offsets = np.linspace(-1, 1, _ORDERS_AT_ONCE)
         centre, width = 2.0, 4.0
         while width > 2e-3:

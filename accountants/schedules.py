@@ -12,8 +12,9 @@ from scipy import special
 
 from fldp_audit.accountants.combined_losses import BranchedLoss
 from fldp_audit.accountants.events import Gaussian, SampledGaussian
-from fldp_audit.accountants.losses import ROUNDING, Floats, GaussianLoss
+from fldp_audit.accountants.losses import ROUNDING, GaussianLoss
 from fldp_audit.accountants.steps import DominatingPair, Step
+from fldp_audit.common.arrays import Floats
 
 Other = TypeVar("Other")
 

@@ -8,22 +8,23 @@ from scipy import special
 
 from fldp_audit.accountants import limits
 from fldp_audit.accountants.events import AnyEvent, ShuffledGaussian
-from fldp_audit.accountants.losses import FiniteLoss, Floats
+from fldp_audit.accountants.losses import FiniteLoss
 from fldp_audit.accountants.neighbours import Neighbours
 from fldp_audit.accountants.steps import DominatingPair
+from fldp_audit.common.arrays import Floats
 
-_TYPING = 1 + 1e-12  # 1 / (1 / 49) is not quite 49
+_ROUND_OFF = 1 + 1e-12  # 1 / (1 / 49) is not quite 49
 _BIN = 0.01  # in standard deviations
 _OFFSETS = np.arange(-1300, 1301)  # of the bins around each centre
 
 
 def steps_per_epoch(sample_rate: float) -> int:
     """Where 1 / `sample_rate` is not whole, the short last batch may have been dropped."""
-    return math.floor(_TYPING / sample_rate)
+    return math.floor(_ROUND_OFF / sample_rate)
 
 
 def epochs_begun(sample_rate: float, steps: int) -> int:
-    return -(-int(steps) // steps_per_epoch(sample_rate)) if sample_rate else 0
+    return math.ceil(int(steps) / steps_per_epoch(sample_rate)) if sample_rate else 0
 
 
 def _binned_maximum(edges: Floats, batches: int, chance: float, shift: float) -> Floats:
@@ -67,7 +68,7 @@ def attack_on_shuffling(event: ShuffledGaussian, neighbours: Neighbours) -> list
     They hold whether a short last batch is dropped or not, since they never look at it.
     """
     whole = steps_per_epoch(event.sample_rate)
-    epochs, rest = divmod(int(event.steps), math.ceil(1 / event.sample_rate / _TYPING))
+    epochs, rest = divmod(int(event.steps), math.ceil(1 / event.sample_rate / _ROUND_OFF))
     return [
         DominatingPair(_attack_on_epoch(event, batches, neighbours), "an attack", count)
         for batches, count in ((whole, epochs), (min(rest, whole), 1))
@@ -81,6 +82,4 @@ def in_passes(event: AnyEvent, passes: int) -> list[ShuffledGaussian]:
     fewest = max(epochs_begun(event.sample_rate, event.steps), 1)
     limits.check_count("number of passes", passes, fewest, max(event.steps, 1))
     each, longer = divmod(event.steps, passes)
-    return [replace(event, steps=each + 1)] * longer + [replace(event, steps=each)] * (
-        passes - longer
-    )
+    return [replace(event, steps=each + 1 if n < longer else each) for n in range(passes)]

@@ -12,15 +12,16 @@ from scipy import special
 
 from fldp_audit.accountants import limits
 from fldp_audit.accountants.domination import Composable, dominating
-from fldp_audit.accountants.losses import ROUNDING, Floats
+from fldp_audit.accountants.losses import ROUNDING
 from fldp_audit.accountants.neighbours import ZERO_OUT, Neighbours
 from fldp_audit.accountants.prv import compose
 from fldp_audit.accountants.prv.accountant import parts_of
-from fldp_audit.accountants.prv.grid import Parts, Survey
+from fldp_audit.accountants.prv.grid import LossSketch, Parts
 from fldp_audit.accountants.steps import is_noiseless, mu_of
+from fldp_audit.common.arrays import Floats
 from fldp_audit.common.errors import Refusal
 
-_LINES = 1500
+_LINES = 1500  # the (ε, δ) guarantees that make up a curve
 LARGEST_EPSILON = 700.0  # its exponential still fits a float
 
 
@@ -58,14 +59,16 @@ class TradeOff:
     ) -> Self:
         """The curve of the composition of `events`, for telling `neighbours` apart."""
         steps = dominating(events, neighbours)
-        if not steps or any(map(is_noiseless, steps)):
-            return cls(np.zeros(1), np.full(1, 1.0 if steps else 0.0))
+        if not steps:
+            return cls(epsilons=np.zeros(1), deltas=np.zeros(1))
+        if any(map(is_noiseless, steps)):
+            return cls(epsilons=np.zeros(1), deltas=np.ones(1))
         mu = math.sqrt(math.fsum(step.steps * mu_of(step) ** 2 for step in steps))
         return replace(cls.of_losses(parts_of(steps), accuracy), unsampled_mu=mu * (1 + ROUNDING))
 
     @classmethod
     def of_losses(cls, parts: Parts, accuracy: float = 1e-3) -> Self:
-        ends = (Survey(way, 1e-14).estimate_epsilon(1e-14) for way in compose.directions(parts))
+        ends = (LossSketch(way, 1e-14).estimate_epsilon(1e-14) for way in compose.directions(parts))
         epsilons = min(1.01 * max(ends), LARGEST_EPSILON) * np.linspace(0, 1, _LINES) ** 2
         return cls(epsilons, compose.upper_profile(parts, epsilons, accuracy))
 

@@ -14,7 +14,7 @@ from fldp_audit.accountants.tradeoff import TradeOff
 
 Alternatives = Sequence[Sequence[Composable]]
 
-_MOST_PATHS = 100
+_MOST_PATHS = 100  # up to so many choices of alternatives are each composed exactly
 _LINES = 600
 _SLACK = 1e-9  # of δ, for the round-off of the masses
 

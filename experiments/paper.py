@@ -13,6 +13,7 @@ from fldp_audit import api
 from fldp_audit.accountants import spend
 from fldp_audit.experiments.notebook import Notebook, Result, Table
 from fldp_audit.presentation import plotting
+from fldp_audit.presentation.plain_text import counted
 from fldp_audit.presentation.rounding import percent, rounded_down, rounded_up
 from fldp_audit.store.contents import MEASUREMENTS
 from fldp_audit.store.shared import SharedFolder
@@ -38,9 +39,8 @@ class _Part:
 
     @property
     def name(self) -> str:
-        return f"{self.data}-{self.way}-" + (
-            f"epsilon{self.epsilon}" if self.epsilon else f"clients{self.clients}"
-        )
+        setting = f"epsilon{self.epsilon}" if self.epsilon else f"clients{self.clients}"
+        return f"{self.data}-{self.way}-{setting}"
 
     def options(self, quick: bool) -> dict[str, Any]:
         is_images = self.data != "acute"
@@ -112,7 +112,7 @@ def _measure(notebook: Notebook, part: _Part) -> Result:
 
 
 def _setting(result: Result) -> str:
-    clients = f"{result['clients']} client" + "s" * (result["clients"] > 1)
+    clients = counted(result["clients"], "client")
     return f"ε = {result['epsilon']}" if result["epsilon"] else f"No DP, {clients}"
 
 
@@ -127,15 +127,12 @@ def _draw(notebook: Notebook, data: str, results: list[Result]) -> None:
                 style = plotting.series(_SETTINGS.index((result["clients"], result["epsilon"])))
                 values = [float(value) for value in result["by_round"][measure]]
                 axes.plot(result["by_round"]["round"], values, label=_setting(result), **style)
-            axes.set(
-                ylabel=f"Held-out {measure}",
-                **(
-                    {"xlabel": "Round"}
-                    if row
-                    else {"title": f"{data}: {_WAYS[way].lower()}", "ylim": (None, 1.005)}
-                ),
-            )
-            if not row and axes.lines:
+            axes.set_ylabel(f"Held-out {measure}")
+            if measure == "loss":
+                axes.set_xlabel("Round")
+                continue
+            axes.set(title=f"{data}: {_WAYS[way].lower()}", ylim=(None, 1.005))
+            if axes.lines:
                 axes.legend(loc="lower right")
         plotting.save(figure, notebook.folder / f"{data}.png")
 

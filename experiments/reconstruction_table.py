@@ -2,7 +2,7 @@
 
 import time
 from statistics import mean
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -20,15 +20,23 @@ def tableak_network(shape: tuple[int, ...], outputs: int) -> nn.Module:
 
 _ADULT = {"data": "adult", "model": f"{__file__}:tableak_network"}
 _MNIST = {"data": "mnist", "model": "mlp"}
-# The data, the batch, the steps a round, and the attack.
-_CASES: dict[str, tuple[dict[str, Any], int, int, str]] = {
-    "adult-8": (_ADULT, 8, 1, "reconstruction"),
-    "adult-32": (_ADULT, 32, 1, "reconstruction"),
-    "adult-8-steps": (_ADULT, 8, 5, "reconstruction"),
-    "mnist-16": (_MNIST, 16, 1, "reconstruction"),
-    "mnist-4-steps": (_MNIST, 4, 4, "reconstruction"),
-    "adult-active": (_ADULT, 128, 1, "trap-layer"),
-    "mnist-active": (_MNIST, 128, 1, "trap-layer"),
+
+
+class _Case(NamedTuple):
+    data: dict[str, Any]
+    batch: int
+    steps: int = 1  # a round
+    attack: str = "reconstruction"
+
+
+_CASES = {
+    "adult-8": _Case(_ADULT, batch=8),
+    "adult-32": _Case(_ADULT, batch=32),
+    "adult-8-steps": _Case(_ADULT, batch=8, steps=5),
+    "mnist-16": _Case(_MNIST, batch=16),
+    "mnist-4-steps": _Case(_MNIST, batch=4, steps=4),
+    "adult-active": _Case(_ADULT, batch=128, attack="trap-layer"),
+    "mnist-active": _Case(_MNIST, batch=128, attack="trap-layer"),
 }
 _PRIVACY: dict[str, dict[str, Any]] = {"no-dp": {"no_privacy": True}, "epsilon3": {"epsilon": 3}}
 _RUNS = 3

@@ -106,6 +106,6 @@ def conduct(notebook: Notebook) -> list[Table]:
             f"95% bounds from {_CANARIES:,} canaries",
             ["Estimator", "Mechanism", "True ε", "Median bound", "Too high"],
             rows,
-            2,
+            text_columns=2,
         )
     ]

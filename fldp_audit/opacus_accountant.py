@@ -16,12 +16,10 @@ class OpacusAccountant(IAccountant):  # type: ignore[misc]
         self.history: list[tuple[float, float, int]] = []
 
     def step(self, *, noise_multiplier: float, sample_rate: float) -> None:
-        repeats = bool(self.history) and tuple(self.history[-1][:2]) == (
-            noise_multiplier,
-            sample_rate,
-        )
+        setting = noise_multiplier, sample_rate
+        repeats = self.history and tuple(self.history[-1][:2]) == setting
         earlier = self.history.pop()[2] if repeats else 0
-        self.history.append((noise_multiplier, sample_rate, earlier + 1))
+        self.history.append((*setting, earlier + 1))
 
     def get_epsilon(self, delta: float, **_: Any) -> float:
         events = (SampledGaussian(rate, noise, steps) for noise, rate, steps in self.history)

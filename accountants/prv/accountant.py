@@ -14,7 +14,7 @@ from fldp_audit.accountants.domination import Composable
 from fldp_audit.accountants.events import Gaussian
 from fldp_audit.accountants.losses import ROUNDING, GaussianLoss, PrivacyLoss
 from fldp_audit.accountants.neighbours import Neighbours
-from fldp_audit.accountants.protocol import PairAccountant
+from fldp_audit.accountants.protocol import Accountant, PairAccountant
 from fldp_audit.accountants.prv import compose
 from fldp_audit.accountants.prv.grid import Parts
 from fldp_audit.accountants.rdp import RenyiAccountant
@@ -37,7 +37,10 @@ def parts_of(events: Sequence[Step]) -> Parts:
 
 
 def _only_step(parts: Parts) -> PrivacyLoss | None:
-    return parts[0][0] if len(parts) == 1 and parts[0][1] == 1 else None
+    match parts:
+        case [(loss, 1)]:
+            return loss
+    return None
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,9 @@ class PrvAccountant(PairAccountant):
             return step_bracket(loss, delta)
         lower, upper = compose.epsilon_bracket(parts, delta, self.accuracy)
         if upper > lower * 1.01:  # out of grid points or of precision, where others may do better
-            others = [RenyiAccountant(), BasicComposition()][: 1 + (len(events) <= _FEW_EVENTS)]
+            others: list[Accountant] = [RenyiAccountant()]
+            if len(events) <= _FEW_EVENTS:
+                others.append(BasicComposition())
             for other in others:
                 with suppress(Refusal):
                     upper = min(upper, other.epsilon(events, delta).epsilon)

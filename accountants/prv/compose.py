@@ -8,17 +8,19 @@ from operator import iadd
 import numpy as np
 
 from fldp_audit.accountants import limits
-from fldp_audit.accountants.losses import ROUNDING, Floats, PrivacyLoss
-from fldp_audit.accountants.prv.grid import MAX_POINTS, Grid, Parts, Survey
+from fldp_audit.accountants.losses import ROUNDING, PrivacyLoss
+from fldp_audit.accountants.prv.grid import MAX_POINTS, Grid, LossSketch, Parts
 from fldp_audit.accountants.prv.lattice import Spectrum, spectrum_of
 from fldp_audit.accountants.prv.window import Window
+from fldp_audit.common.arrays import Floats
 
-_ATTEMPTS = 8
-_MANY_PARTS = 20
-_LEAST_AIM = 0.4
-_PROFILE_ANCHORS = (0.5, 1e-2, 1e-5, 1e-9, 1e-13)
-_BLOCK_GROWTH = 1.3
-_ROUNDS_APART = 16
+# These decide how fast and how tight a bound is, and never whether it holds.
+_ATTEMPTS = 8  # at refining the grid
+_MANY_PARTS = 20  # beyond this, a fine grid is dear
+_LEAST_AIM = 0.4  # the share of the accuracy that a first grid aims at, for the heaviest tails
+_PROFILE_ANCHORS = (0.5, 1e-2, 1e-5, 1e-9, 1e-13)  # the δ around each of which a window is placed
+_BLOCK_GROWTH = 1.3  # rounds share a grid until the run has grown by this factor
+_ROUNDS_APART = 16  # the first rounds, which each get a grid of their own
 _STRIDE = 0.03  # of the rounds so far
 
 
@@ -68,30 +70,30 @@ def _one_way_bracket(
     if upper <= enough:
         return lower, upper, None
     grid = None
-    survey = Survey(parts, delta)
-    around, relative = survey.estimate_epsilon(delta), accuracy
-    scale = max(around, 0.3 * survey.spread)
+    sketch = LossSketch(parts, delta)
+    around, relative = sketch.estimate_epsilon(delta), accuracy
+    scale = max(around, 0.3 * sketch.spread)
     if known is not None:
         # The lesser direction need only be resolved well enough to show that it is the lesser.
         coarse = min(max(1 - around / max(known, scale), 10 * accuracy), 0.05)
-        grid = survey.grid(around, delta, coarse * max(known, scale), coarse)
+        grid = sketch.grid(around, delta, coarse * max(known, scale), coarse)
         upper = min(upper, _window(parts, grid, around).upper_epsilon(delta))
         around = min(around, upper)
     elif len(parts) > _MANY_PARTS:
         # A fine grid is so dear here that it pays to find its place with a coarse one first.
-        grid = survey.grid(around, delta, 0.02 * scale, 0.02)
+        grid = sketch.grid(around, delta, 0.02 * scale, 0.02)
         upper = min(upper, _window(parts, grid, around).upper_epsilon(delta))
         around = min(around, upper)
-        survey.focus(around)
-        scale = max(around, 0.3 * survey.spread)
+        sketch.focus(around)
+        scale = max(around, 0.3 * sketch.spread)
         relative *= 0.8  # a second attempt would cost more than this margin
     else:  # the heavier the tail, the further Chernoff's estimate lies above ε
-        gaussian = survey.mean + survey.spread * math.sqrt(-2 * math.log(delta))
+        gaussian = sketch.mean + sketch.spread * math.sqrt(-2 * math.log(delta))
         relative *= min(max(gaussian / scale, _LEAST_AIM), 1)
     for _ in range(_ATTEMPTS):
         if upper <= enough:
             break
-        grid = survey.grid(around, delta, 0.5 * relative * scale, relative)
+        grid = sketch.grid(around, delta, 0.5 * relative * scale, relative)
         window, found = _lowered(_window(parts, grid, around, with_lower=True), delta)
         before = upper - lower
         lower, upper = max(lower, window.lower_epsilon(delta)), min(upper, found)
@@ -100,8 +102,8 @@ def _one_way_bracket(
         if width <= 1 or stalled:
             break
         around = min(upper, 2 * scale)
-        survey = Survey(parts, delta)
-        survey.focus(around)
+        sketch = LossSketch(parts, delta)
+        sketch.focus(around)
         if found == window.valid_from:  # ε lies below the window
             around = max(lower, around / 2)
         elif around > 0.6 * scale:  # the grid was in the right place, so it was too coarse
@@ -131,9 +133,9 @@ def lower_epsilon(parts: Parts, delta: float, accuracy: float) -> float:
 
 
 def _window_at_epsilon(parts: Parts, epsilon: float, delta: float, accuracy: float) -> Window:
-    survey = Survey(parts, delta)
-    survey.focus(epsilon)
-    grid = survey.grid(epsilon, delta, accuracy * max(epsilon, survey.spread) / 2, accuracy)
+    sketch = LossSketch(parts, delta)
+    sketch.focus(epsilon)
+    grid = sketch.grid(epsilon, delta, accuracy * max(epsilon, sketch.spread) / 2, accuracy)
     return Window(_compose(parts, grid), grid, epsilon)
 
 
@@ -144,8 +146,11 @@ def upper_delta(parts: Parts, epsilon: float, accuracy: float) -> float:
         if _pure_epsilon(way) <= epsilon:
             continue
         # δ falls with ε, so past the smallest δ of interest a smaller ε answers as well.
-        at = min(epsilon, Survey(way, limits.MIN_DELTA).estimate_epsilon(limits.MIN_DELTA))
-        aim, delta = max(Survey(way, limits.MIN_DELTA).estimate_delta(at), limits.MIN_DELTA), 1.0
+        at = min(epsilon, LossSketch(way, limits.MIN_DELTA).estimate_epsilon(limits.MIN_DELTA))
+        aim, delta = (
+            max(LossSketch(way, limits.MIN_DELTA).estimate_delta(at), limits.MIN_DELTA),
+            1.0,
+        )
         for _ in range(_ATTEMPTS):
             window = _window_at_epsilon(way, at, aim / 30, accuracy / 4)
             delta = min(delta, float(window.upper_delta(np.array([at]))[0]))
@@ -161,7 +166,7 @@ def upper_profile(parts: Parts, epsilons: Floats, accuracy: float) -> Floats:
 
     def one_way(way: Parts) -> Floats:
         anchors = [
-            (Survey(way, delta).estimate_epsilon(delta), delta) for delta in _PROFILE_ANCHORS
+            (LossSketch(way, delta).estimate_epsilon(delta), delta) for delta in _PROFILE_ANCHORS
         ]
         windows = (_window_at_epsilon(way, *at, accuracy) for at in [(0.0, 0.01), *anchors])
         deltas = np.min([window.upper_delta(epsilons) for window in windows], axis=0)
@@ -186,12 +191,12 @@ def _running_block(
     Every `stride` rounds share the bound of the last of them.
     """
     before = _total(rounds[: first + stride])
-    survey = Survey(_total(rounds), delta)
-    last = min(survey.estimate_epsilon(delta), at_most)
-    survey.focus(last)
-    grid = survey.grid(last, delta, accuracy * max(last, 0.01 * survey.spread), accuracy)
+    sketch = LossSketch(_total(rounds), delta)
+    last = min(sketch.estimate_epsilon(delta), at_most)
+    sketch.focus(last)
+    grid = sketch.grid(last, delta, accuracy * max(last, 0.01 * sketch.spread), accuracy)
     spectrum, step, previous, bounds = _compose(before, grid), None, None, []
-    around = min(Survey(before, delta).estimate_epsilon(delta), last)
+    around = min(LossSketch(before, delta).estimate_epsilon(delta), last)
     for index in range(first, len(rounds), stride):
         if index > first:
             added = rounds[index : index + stride]

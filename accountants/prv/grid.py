@@ -8,15 +8,17 @@ from typing import Self
 
 import numpy as np
 
-from fldp_audit.accountants.losses import ROUNDING, Floats, PrivacyLoss
+from fldp_audit.accountants.losses import ROUNDING, PrivacyLoss
+from fldp_audit.common.arrays import Floats
 
 Parts = Sequence[tuple[PrivacyLoss, int]]
 
 MAX_POINTS = 2**20
 SHARE_BELOW = 0.3  # of the window lies below the expected ε
 _NEGLIGIBLE = 1e-4  # the share of δ that each source of error besides the mesh may take
+# Factors on the best tilt so far, densest around 1.
 _ZOOM = np.exp(np.r_[-3:-1:0.4, -1:0.6:0.06, 0.6:4:0.3])
-_COARSER, _FEWEST_POINTS = 4, 256
+_COARSER, _FEWEST_POINTS = 4, 256  # for a first look at the other direction
 _SPACING = 0.03  # between cuts, in standard deviations of the noise, for a 0.1% bracket
 
 
@@ -63,7 +65,7 @@ def _rough_cuts(loss: PrivacyLoss, tail: float) -> Floats:
     return distinct(np.concatenate(([marks[0] - 1e-6 * abs(marks[0])], marks)))
 
 
-class Survey:
+class LossSketch:
     """A rough picture of a composition's loss, from a few hundred atoms for each part."""
 
     def __init__(self, parts: Parts, delta: float) -> None:
@@ -90,10 +92,8 @@ class Survey:
         self.magnitude = float(self.counts @ self._expect(np.abs(loss))) + 1e-15
         self.spread = max(math.sqrt(variance), 1e-4 * abs(self.mean) / self.counts.sum(), 1e-13)
         self.lowest = float(self.counts @ np.minimum.reduceat(loss, self.starts))
-        low, high = (
-            0.05 / (abs(self.mean) + 10 * self.spread + np.abs(loss).max()),
-            200 / self.spread,
-        )
+        low = 0.05 / (abs(self.mean) + 10 * self.spread + np.abs(loss).max())
+        high = 200 / self.spread
         self._tabulate(np.exp(np.arange(math.log(low), math.log(high), 0.5)))
 
     def _tabulate(self, tilts: Floats) -> None:

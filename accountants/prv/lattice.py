@@ -6,8 +6,9 @@ from typing import Self
 
 import numpy as np
 
-from fldp_audit.accountants.losses import ROUNDING, Floats, PrivacyLoss
+from fldp_audit.accountants.losses import ROUNDING, PrivacyLoss
 from fldp_audit.accountants.prv.grid import Grid, distinct
+from fldp_audit.common.arrays import Floats
 
 LOG_VANISHED = -60.0  # frequencies weaker than this are counted as error, not computed
 

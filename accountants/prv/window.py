@@ -5,9 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from fldp_audit.accountants.losses import ROUNDING, Floats
+from fldp_audit.accountants.losses import ROUNDING
 from fldp_audit.accountants.prv.grid import SHARE_BELOW, Grid
 from fldp_audit.accountants.prv.lattice import LOG_VANISHED, Spectrum, transform_error
+from fldp_audit.common.arrays import Floats
 
 
 def _invert(spectrum: Spectrum, size: int) -> tuple[Floats, Floats]:
@@ -49,13 +50,13 @@ class Window:
         first = max(math.floor((around - SHARE_BELOW * self.period) / grid.mesh), -1)
         self.start = first * grid.mesh
         masses, self.uniform_error = _invert(spectrum, grid.size)
-        self.masses = np.concatenate(
-            (masses[:, (turn := first % grid.size) :], masses[:, :turn]), axis=1
-        )
+        turn = first % grid.size
+        self.masses = np.concatenate((masses[:, turn:], masses[:, :turn]), axis=1)
         reach = (grid.flanks[1] + 1) * (abs(self.start) + self.period)
         self.rounding = ROUNDING * (grid.size + reach + float(np.abs(spectrum.log_scale).max()))
 
     def _tails(self, row: int, side: int, extra_tilt: int) -> Floats:
+        """The log mass from each point on, rounded up for a `side` of 1 and down for -1."""
         tilt = self.grid.tilt + extra_tilt
         masses = np.maximum(self.masses[row] + side * self.uniform_error[row], 0)
         scale = self.spectrum.log_scale[row] - tilt * self.start
@@ -74,8 +75,18 @@ class Window:
             return np.ones(self.grid.size + 1), np.full(self.grid.size + 1, -np.inf)
         beyond = math.exp(min(float(self._log_chernoff(1, self.start + self.period)), 0))
         escaped = (beyond - math.expm1(self.spectrum.log_finite)) * math.exp(inflate)
-        p = np.exp(np.minimum(self._tails(0, 1, 0) + inflate + self.rounding, 600)) + escaped
-        log_q = self._tails(0, 1, 1) + inflate - self.rounding - self.spectrum.loss_error
+        p = (
+            np.exp(
+                np.minimum(self._tails(row=0, side=1, extra_tilt=0) + inflate + self.rounding, 600)
+            )
+            + escaped
+        )
+        log_q = (
+            self._tails(row=0, side=1, extra_tilt=1)
+            + inflate
+            - self.rounding
+            - self.spectrum.loss_error
+        )
         return np.concatenate((p, [escaped])), np.concatenate((log_q, [-np.inf]))
 
     @property
@@ -96,12 +107,12 @@ class Window:
         losses, inflate = self.start + self.grid.offsets, self.spectrum.mass_error + self.rounding
         if not inflate < 1:
             return 0.0
-        p = np.exp(np.minimum(self._tails(0, -1, 0) - inflate, 600))
+        p = np.exp(np.minimum(self._tails(row=0, side=-1, extra_tilt=0) - inflate, 600))
         for flank in (0, 1):
             gap = abs(self.grid.flanks[flank] - self.grid.tilt) * self.period
             log_wrapped = self._log_chernoff(flank, losses) - gap - math.log(-math.expm1(-gap))
             p -= np.exp(np.minimum(log_wrapped, 601))
-        log_q = self._tails(1, 1, 1) + inflate
+        log_q = self._tails(row=1, side=1, extra_tilt=1) + inflate
         best = _best_epsilon(p, log_q, delta)
         # The tests may also reject whenever a step was rounded up to infinity.
         infinite_p = -math.expm1(self.spectrum.log_finite * math.exp(-inflate))

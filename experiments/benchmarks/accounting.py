@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from statistics import geometric_mean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,19 +30,25 @@ from fldp_audit.common.errors import Refusal
 from fldp_audit.experiments.benchmarks.timing import best_seconds
 from fldp_audit.experiments.notebook import Notebook, Result, Table
 
-Case = tuple[float, float, int, float]  # sample rate, σ, steps, δ
 
-_CASES: list[Case] = [
-    (0.2, 3.0, 50, 2e-5),
-    (128 / 6000, 0.73, 1410, 1 / 12000),
-    (0.05, 1.5, 600, 1e-6),
-    (0.01, 1.0, 10_000, 1e-5),
-    (0.004, 1.1, 15_000, 1e-5),
-    (0.0005, 0.6, 4000, 1e-7),
-    (0.001, 0.9, 200_000, 1e-6),
-    (0.001, 2.0, 1_000_000, 1e-6),
+class Case(NamedTuple):
+    rate: float
+    sigma: float
+    steps: int
+    delta: float
+
+
+_CASES = [
+    Case(rate=0.2, sigma=3.0, steps=50, delta=2e-5),
+    Case(rate=128 / 6000, sigma=0.73, steps=1410, delta=1 / 12000),
+    Case(rate=0.05, sigma=1.5, steps=600, delta=1e-6),
+    Case(rate=0.01, sigma=1.0, steps=10_000, delta=1e-5),
+    Case(rate=0.004, sigma=1.1, steps=15_000, delta=1e-5),
+    Case(rate=0.0005, sigma=0.6, steps=4000, delta=1e-7),
+    Case(rate=0.001, sigma=0.9, steps=200_000, delta=1e-6),
+    Case(rate=0.001, sigma=2.0, steps=1_000_000, delta=1e-6),
 ]
-_SCHEDULES = [(0.01, 3.0, 1.5), (0.002, 1.5, 0.8), (0.0002, 0.65, 2.0)]
+_SCHEDULES = [(0.01, 3.0, 1.5), (0.002, 1.5, 0.8), (0.0002, 0.65, 2.0)]  # rate, first σ, last σ
 _GRIDS = [step * 10.0**-power for power in range(1, 7) for step in (5, 2, 1)]
 _COMMAND = """
 import sys
@@ -69,12 +75,14 @@ def _google(case: Case, grid: float) -> float:
 
 
 def _ours(case: Case) -> float:
-    return epsilon(sample_rate=case[0], noise_multiplier=case[1], steps=case[2], delta=case[3])
+    return epsilon(
+        sample_rate=case.rate, noise_multiplier=case.sigma, steps=case.steps, delta=case.delta
+    )
 
 
 def _coarsest_grid(case: Case) -> float:
     """What someone who knew the answer would pick to get within 0.1% of it."""
-    exact = spend([[SampledGaussian(*case[:3])]], case[3]).epsilon
+    exact = spend([[SampledGaussian(case.rate, case.sigma, case.steps)]], case.delta).epsilon
     return next(grid for grid in _GRIDS if _google(case, grid) <= 1.001 * exact)
 
 
@@ -89,9 +97,8 @@ def _one_epsilon(case: Case) -> Result:
         "ours": partial(_ours, case),
         "dp-accounting": partial(_google, case, _coarsest_grid(case)),
     }
-    if (
-        steps < 100_000
-    ):  # beyond, these two take minutes; they run at their default, coarser accuracy
+    # These two run at their default, coarser accuracy, and still take minutes on longer runs.
+    if steps < 100_000:
         contestants["opacus"] = lambda: opacus.get_epsilon(delta)
         contestants["prv-accountant"] = lambda: prv_accountant.PRVAccountant(
             step, 0.01, delta / 1000, steps
@@ -130,7 +137,7 @@ def _calibration(case: Case) -> Result:
 
 def _every_round(case: Case, rounds: int) -> Result:
     rate, sigma, steps, delta = case
-    grid = _coarsest_grid((rate, sigma, steps * rounds, delta))
+    grid = _coarsest_grid(case._replace(steps=steps * rounds))
 
     def google() -> None:
         total = one_round = _google_step(rate, sigma, grid).self_compose(steps)
@@ -169,6 +176,8 @@ _FAMILIES = {
     "Discrete Gaussian": 10,
 }
 _SEED = 2027
+# The powers of ten between which the rate, σ, the steps and δ are drawn.
+_LOG_LEAST, _LOG_MOST = (-3.5, -0.25, 1, -9), (-0.5, 0.7, 5, -4)
 
 
 def _contest(family: str, case: Case) -> tuple[AnyEvent, Neighbours, Callable[..., Any]]:
@@ -212,29 +221,27 @@ def _race(family: str, case: Case) -> tuple[float, float] | None:
     event, neighbours, step = _contest(family, case)
 
     def ours() -> float:
-        return PrvAccountant().epsilon([event], case[3], neighbours=neighbours).epsilon
+        return PrvAccountant().epsilon([event], case.delta, neighbours=neighbours).epsilon
 
     def google(grid: float) -> float:
-        composed = step(value_discretization_interval=grid).self_compose(case[2])
-        return float(composed.get_epsilon_for_delta(case[3]))
+        composed = step(value_discretization_interval=grid).self_compose(case.steps)
+        return float(composed.get_epsilon_for_delta(case.delta))
 
     if not 0.1 < (exact := ours()) < 50:
         return None
-    grid = next((each for each in _GRIDS[:15] if google(each) <= 1.001 * exact), None)
+    quick_grids = _GRIDS[:15]  # down to 1e-5
+    grid = next((each for each in quick_grids if google(each) <= 1.001 * exact), None)
     if grid is None:
         return None
-    return best_seconds(ours, for_seconds=0.03), best_seconds(
-        partial(google, grid), for_seconds=0.1
-    )
+    own_seconds = best_seconds(ours, for_seconds=0.03)
+    return own_seconds, best_seconds(partial(google, grid), for_seconds=0.1)
 
 
 def _random_settings(family: str, count: int) -> Result:
     generator, races = np.random.default_rng(_SEED), list[tuple[float, float]]()
     while len(races) < count:
-        rate, sigma, steps, delta = (
-            10 ** generator.uniform((-3.5, -0.25, 1, -9), (-0.5, 0.7, 5, -4))
-        ).tolist()
-        if race := _race(family, (rate, sigma, round(steps), delta)):
+        rate, sigma, steps, delta = (10 ** generator.uniform(_LOG_LEAST, _LOG_MOST)).tolist()
+        if race := _race(family, Case(rate, sigma, round(steps), delta)):
             races.append(race)
     ratios = [theirs / ours for ours, theirs in races]
     return {
@@ -252,7 +259,7 @@ def _schedule(rate: float, first: float, last: float) -> Result:
 
 
 def _label(case: Case) -> str:
-    return f"q {case[0]:.2g}, σ {case[1]:g}, {case[2]:,} steps"
+    return f"q {case.rate:.2g}, σ {case.sigma:g}, {case.steps:,} steps"
 
 
 def _row(result: Result) -> list[str]:
@@ -282,7 +289,7 @@ def conduct(notebook: Notebook) -> list[Table]:
     }
     parts["by-round"] = (
         f"ε after each of {rounds:,} rounds of 47 steps",
-        partial(_every_round, (128 / 6000, 1.0, 47, 1e-5), rounds),
+        partial(_every_round, Case(128 / 6000, sigma=1.0, steps=47, delta=1e-5), rounds),
     )
     parts |= {
         f"schedule-{n}": (

@@ -19,16 +19,6 @@ from fldp_audit.network.site_folder import Rules, SiteFolder
 
 _SIMULATED_RUNS = 20
 _PATIENCE = 600  # seconds
-_SETTINGS = b"""
-[project]
-name = "empty"
-version = "1.0.0"
-[tool.flwr.app]
-publisher = "fldpaudit"
-[tool.flwr.app.components]
-serverapp = "empty:server"
-clientapp = "empty:client"
-"""
 _EMPTY_APP = """
 import json, pathlib, time
 from flwr.app import Message, RecordDict
@@ -57,9 +47,8 @@ def main(grid, context):
 def _empty_app(home: Path, sites: int, rounds: int) -> Result:
     """As Flower runs any app by default, with the same TLS and node authentication."""
     import httpx
-    from flwr.cli.build import build_fab_from_files
 
-    from fldp_audit.flower.link import register, submit
+    from fldp_audit.flower.link import app_bundle, register, submit
 
     address, result = f"{processes.LOOPBACK}:{processes.free_port()}", home / "seconds.json"
     hub = CoordinatorFolder.create(home / "hub", "hub", address)
@@ -91,11 +80,7 @@ def _empty_app(home: Path, sites: int, rounds: int) -> Result:
             node.pin([hub.card])
             command = processes.supernode_command(node, address, processes.free_port())
             running.enter_context(as_shipped(command, node.path / "log"))
-        submit(
-            address,
-            hub.authority,
-            build_fab_from_files({"pyproject.toml": _SETTINGS, "empty.py": code})[0],
-        )
+        submit(address, hub.authority, app_bundle("empty", code))
         while not (result.exists() and result.stat().st_size):
             wait()
     return {"seconds_a_round": json.loads(result.read_text())}
@@ -139,10 +124,8 @@ def conduct(notebook: Notebook) -> list[Table]:
     require_flower()
     sites, study = 4, {"data": "heart", "epsilon": 3}
     if notebook.quick:
-        sites, study = (
-            2,
-            study | {"data": "breast-cancer", "clients": 2, "rounds": 4, "audit_seconds": 1},
-        )
+        sites = 2
+        study |= {"data": "breast-cancer", "clients": 2, "rounds": 4, "audit_seconds": 1}
 
     def work(_: str, trust: str | None) -> Result:
         with TemporaryDirectory() as home:

@@ -1,1 +1,1 @@
-"""What every layer needs: errors, JSON, files that are whole, and progress."""
+"""What every layer needs: errors, JSON, atomic files, locks and progress."""

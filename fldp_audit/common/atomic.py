@@ -2,7 +2,9 @@
 
 import os
 import secrets
-from contextlib import suppress
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PARTIAL = ".partial"
@@ -28,6 +30,18 @@ def rename_folder(draft: Path, target: Path) -> None:
         target.rmdir()
     draft.rename(target)
     sync_folder(target.parent)
+
+
+@contextmanager
+def new_folder(target: Path, mode: int = 0o777) -> Iterator[Path]:
+    """A draft to fill. It becomes `target` if the block ends well, and is otherwise removed."""
+    draft = partial_name(target)
+    try:
+        draft.mkdir(mode, parents=True)
+        yield draft
+        rename_folder(draft, target)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def write_atomically(path: Path, content: bytes | str, *, owner_only: bool = False) -> None:

@@ -12,11 +12,9 @@ def decode(content: bytes, file: str, remedy: str, encoding: str | None = None) 
     name = encoding or "UTF-8"
     try:
         "".encode(name)  # Python also has codecs that are not for text
-        return str(
-            webencodings.decode(
-                content, webencodings.Encoding(name, codecs.lookup(name)), "strict"
-            )[0]
-        )
+        codec = webencodings.Encoding(name, codecs.lookup(name))
+        text, _ = webencodings.decode(content, codec, "strict")
+        return str(text)
     except LookupError:
         raise Refusal(f"Unknown encoding {name!r}. Use a name such as windows-1252.") from None
     except UnicodeError as problem:

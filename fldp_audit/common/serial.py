@@ -39,7 +39,9 @@ def has_additions(value: Any) -> bool:
 def plain(value: Any) -> Any:
     """`value` as dictionaries, lists, strings and finite numbers."""
     if isinstance(value, float):
-        return value if math.isfinite(value) else None if math.isnan(value) else str(value)
+        if math.isnan(value):
+            return None
+        return value if math.isfinite(value) else str(value)
     if is_dataclass(value):
         return {each.name: plain(getattr(value, each.name)) for each in _stored_fields(value)}
     if isinstance(value, dict):

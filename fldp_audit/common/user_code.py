@@ -48,27 +48,29 @@ class Reloader:
 
     def __init__(self, reference: str) -> None:
         self._reference, self._folder = reference, locate(reference)[0].parent
-        self._beside: list[str] | None = None
+        self._own_modules: list[str] | None = None
 
-    def _is_beside(self, name: str) -> bool:
+    def _is_own_module(self, name: str) -> bool:
         file = Path(vars(sys.modules[name]).get("__file__") or "")
         is_installed = "site-packages" in file.parts or name.split(".")[0] == "fldp_audit"
         return file.is_relative_to(self._folder) and not is_installed
 
     def __call__(self) -> Callable[..., Any]:
-        if self._beside is None:
+        if self._own_modules is None:
             before = set(sys.modules)
             function = load_function(self._reference)
-            self._beside = [name for name in set(sys.modules) - before if self._is_beside(name)]
+            self._own_modules = [
+                name for name in set(sys.modules) - before if self._is_own_module(name)
+            ]
             return function
-        for name in self._beside:
+        for name in self._own_modules:
             sys.modules.pop(name, None)
         return load_function(self._reference)
 
     @contextmanager
     def afresh(self) -> Iterator[Callable[..., Any]]:
         """Another copy of the function. Afterwards the first has its own modules again."""
-        first = {name: sys.modules[name] for name in self._beside or () if name in sys.modules}
+        first = {name: sys.modules[name] for name in self._own_modules or () if name in sys.modules}
         try:
             yield self()
         finally:

@@ -44,10 +44,11 @@ def cause(problem: Exception) -> str:
 
 def folder_of(name: str, wanted: tuple[str, ...]) -> Path:
     """The folder `name`, or else one with the `wanted` files of the hub's model of that name."""
+    not_built_in = f"The encoder {name} is not built in (scattering for images, hashing for text)"
     if find_spec("transformers") is None:
         raise Refusal(
-            f"The encoder {name} is not built in (scattering for images, hashing for text), and a"
-            " pretrained model needs an extra: pip install 'fldp-audit[encoders]'."
+            f"{not_built_in}, and a pretrained model needs an extra:"
+            " pip install 'fldp-audit[encoders]'."
         )
     if (folder := Path(name).expanduser()).is_dir():
         return folder
@@ -58,14 +59,12 @@ def folder_of(name: str, wanted: tuple[str, ...]) -> Path:
             return Path(snapshot_download(name, allow_patterns=list(wanted)))
     except (errors.HFValidationError, errors.RepositoryNotFoundError) as problem:
         raise Refusal(
-            f"The encoder {name} is not built in (scattering for images, hashing for text), and is"
-            " neither a folder nor a model on the hub that you have access to."
+            f"{not_built_in}, and is neither a folder nor a model on the hub that you have access to."
         ) from problem
     except Exception as problem:  # the hub's client passes on its HTTP library's own errors
         raise Failure(
-            f"The encoder {name} is not built in (scattering for images, hashing for text), and could"
-            " not be downloaded. Check its name and the connection, or give a folder that holds it."
-            f" The cause: {cause(problem)}"
+            f"{not_built_in}, and could not be downloaded. Check its name and the connection, or give"
+            f" a folder that holds it. The cause: {cause(problem)}"
         ) from problem
 
 

@@ -35,10 +35,10 @@ class Preparation:
         given = model_files.read_settings(name, file)
         with loading(name, "images"):
             size = (given.get("do_center_crop", True) and given.get("crop_size")) or given["size"]
-            side = size.get("height") or size["shortest_edge"] if isinstance(size, dict) else size
+            side = (size.get("height") or size["shortest_edge"]) if isinstance(size, dict) else size
             factor = given.get("rescale_factor", 1 / 255) if given.get("do_rescale", True) else 1
             if not given.get("do_normalize", True):
-                return cls(int(side), 255 * factor, [0.0], [1.0])
+                return cls(int(side), white=255 * factor, mean=[0.0], spread=[1.0])
             return cls(int(side), 255 * factor, given["image_mean"], given["image_std"])
 
     def __call__(self, image: NDArray[Any]) -> Tensor:

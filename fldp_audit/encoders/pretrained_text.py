@@ -15,7 +15,7 @@ from fldp_audit.encoders.network import Network, loading
 from fldp_audit.encoders.rows import in_batches, unit_rows
 
 _MOST_TOKENS = 256
-_MOST_CHARACTERS = 40 * _MOST_TOKENS
+_MOST_CHARACTERS = 40 * _MOST_TOKENS  # far more than those tokens cover, and quick to tokenise
 # As long as a text gets, with characters that no vocabulary has.
 _SAMPLE = "\U000f0000 \u0f3a " + "a sample " * _MOST_TOKENS
 

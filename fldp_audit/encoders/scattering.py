@@ -16,9 +16,9 @@ from fldp_audit.encoders.wavelets import ANGLES, PATHS, Transform
 
 SIDE = 32
 _CELLS = 5  # on each side; finer grids were no more accurate on MNIST
-_WIDEST = 12_000
+_MOST_FEATURES = 12_000  # images of many channels get a coarser grid
 _PLANES_IN_A_BATCH = 24  # their maps stay in the processor's cache
-_NEIGHBOURS_SHARE = 0.4
+_NEIGHBOURS_SHARE = 0.4  # of each neighbouring angle, which sharpening takes off
 _FAINTEST_VARIANCE = 1e-8  # below it, rounding errors would be taken for edges
 
 
@@ -43,7 +43,7 @@ class Scattering:
     identity = "scattering-1"
 
     def __init__(self, channels: int) -> None:
-        cells = max(1, min(_CELLS, math.isqrt(_WIDEST // (channels * PATHS))))
+        cells = max(1, min(_CELLS, math.isqrt(_MOST_FEATURES // (channels * PATHS))))
         self.width = channels * PATHS * cells**2
         self._transform = Transform(SIDE, cells)
         self._batch = max(1, _PLANES_IN_A_BATCH // channels)

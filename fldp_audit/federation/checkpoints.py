@@ -22,24 +22,27 @@ class Checkpoints(Protocol):
     def sync(self) -> None: ...
 
 
-class Progress(NamedTuple):
+class SavedTraining(NamedTuple):
     rounds: int  # that are done
     weights: Tensor
     state: dict[str, Tensor]  # of the server's optimiser
 
 
 def training_bytes(weights: Tensor, state: dict[str, Tensor], plan: Plan) -> bytes:
-    parts = [weights, *(state.get(name, 0 * weights) for name in STATE if plan.server)]
+    parts = [weights]
+    if plan.server:
+        parts += [state.get(name, torch.zeros_like(weights)) for name in STATE]
     return b"".join(each.numpy().astype("<f4").tobytes() for each in parts)
 
 
-def saved_progress(saved: Checkpoints, plan: Plan) -> Progress | None:
+def saved_progress(saved: Checkpoints, plan: Plan) -> SavedTraining | None:
     if not (found := saved.load("training")):
         return None
-    values = torch.from_numpy(np.frombuffer(found[1], "<f4").copy())
+    rounds, content = found
+    values = torch.from_numpy(np.frombuffer(content, "<f4").copy())
     weights, *state = values.view(1 + len(STATE) if plan.server else 1, -1)
-    return Progress(
-        found[0], weights, {name: each[None] for name, each in zip(STATE, state, strict=False)}
+    return SavedTraining(
+        rounds, weights, {name: each[None] for name, each in zip(STATE, state, strict=False)}
     )
 
 

@@ -115,7 +115,8 @@ class Coordinator:
         if not (clipping := plan.clipping):
             return None
         while len(norms) < plan.clipping_before(index).stop:
-            number, norm = len(norms), norms[-1] if norms else plan.mechanism.clip_norm or 0.0
+            number = len(norms)
+            norm = norms[-1] if norms else (plan.mechanism.clip_norm or 0.0)
             noisy, _ = self._count(
                 clipping.counts, ClippingRequest(number, encoding, weights.numpy(), norm)
             )

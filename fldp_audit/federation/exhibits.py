@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from fldp_audit.common.arrays import Indices
 from fldp_audit.engine.observation import Step
@@ -26,8 +25,12 @@ class Exhibit(NamedTuple):
 def exhibited_rounds(plan: Plan, parameters: int) -> list[int]:
     """An untrained model's gradients tell the most."""
     draws = sum(each.units * each.sample_rate * each.steps for each in plan.clients)
-    fitting = _MOST_VALUES // (parameters * (2 + min(len(plan.clients), MOST_CLIENTS)))
-    return list(plan.released_rounds[: min(_MOST_ROUNDS, fitting) * (draws <= _MOST_DRAWS)])
+    if draws > _MOST_DRAWS:
+        return []
+    vectors = 2 + min(
+        len(plan.clients), MOST_CLIENTS
+    )  # the models before and after, and the updates
+    return plan.released_rounds[: min(_MOST_ROUNDS, _MOST_VALUES // (parameters * vectors))]
 
 
 class BatchLog:
@@ -38,15 +41,10 @@ class BatchLog:
 
     def __call__(self, step: Step) -> None:
         if step.rows is not None and step.shares is not None:
-            places, slots = _drawn(step.shares)
+            places, slots = torch.nonzero(step.shares.flatten(1)).T.numpy(force=True)
             rows = step.rows.reshape(len(step.models), -1).numpy(force=True)
             self._draws.append(np.stack((step.models[places], rows[places, slots])))
 
     @property
     def draws(self) -> Indices:
         return np.unique(np.concatenate(self._draws, axis=1), axis=1)
-
-
-def _drawn(shares: Tensor) -> tuple[Indices, Indices]:
-    places, slots = torch.nonzero(shares.flatten(1)).T.numpy(force=True)
-    return places, slots

@@ -16,9 +16,11 @@ _MOST_SIZE = 2  # times the expected squared norm
 _LEAST_VARIANCE = 0.25  # of the expected squared norm, for tables; noise could suggest none
 _LEAST_VARIANCE_OF_ARRAYS = 0.02
 _LABEL_REACH = 4.0  # in its own deviations, or mean times
-_RAREST = 1e-3
+_RAREST = 1e-3  # the least rate of a class or an event that a model starts from
 _MARGIN = 1 - 1e-5  # for the round-off of a norm
-_GREY, _PIXEL_SPREAD = 0.5, 0.25
+_GREY, _PIXEL_SPREAD = 0.5, 0.25  # a guess at the mean and the deviation of pixels
+# What a number's inputs are expected to add to the squared norm, beside the 1 of a scaled one.
+_SQUARE_IF_SPARSE, _SQUARE_IF_UNKNOWN, _SQUARE_OF_KNOTS = 0.1, 2.0, 0.7
 
 
 def _expected_square(code: ColumnCode) -> float:
@@ -26,8 +28,12 @@ def _expected_square(code: ColumnCode) -> float:
         return TEXT_WEIGHT**2
     if code.kind in ("number", "date") and not code.range:
         # A column that was counted and not found is mostly zero. Of any other, nothing is known.
-        return 0.1 if code.estimated else 2.0
-    return 1.0 + 0.7 * bool(code.knots)
+        return _SQUARE_IF_SPARSE if code.estimated else _SQUARE_IF_UNKNOWN
+    return 1.0 + _SQUARE_OF_KNOTS if code.knots else 1.0
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.5g}")
 
 
 class Moments:
@@ -55,9 +61,8 @@ class Moments:
             return np.asarray(np.eye(self._task.outputs)[labels])
         if isinstance(self._task, Regression):
             return np.asarray(np.clip(labels[:, None] / _LABEL_REACH, -1, 1), float)
-        return np.stack((labels > 0, np.minimum(np.abs(labels) / _LABEL_REACH, 1)), 1) / math.sqrt(
-            2
-        )
+        is_event, times = labels > 0, np.minimum(np.abs(labels) / _LABEL_REACH, 1)
+        return np.stack((is_event, times), 1) / math.sqrt(2)
 
     def sums(self, features: NDArray[np.float32], labels: np.ndarray, weights: Floats) -> Floats:
         """Guarantee: a record adds a vector no longer than its weight, which depends on it alone."""
@@ -65,14 +70,11 @@ class Moments:
         squares = np.einsum("ijk,ijk->i", inputs, inputs, dtype=float) / inputs.shape[2]
         inputs = inputs[:, :, 0] if inputs.shape[2] == 1 else inputs.mean(axis=2, dtype=float)
         cut = _MARGIN / np.sqrt(np.maximum(squares, self._square))
+        sizes = np.minimum(squares / (_MOST_SIZE * self._square), 1)
         return np.concatenate(
             (
                 math.sqrt(_FOR_INPUTS) * ((weights * cut) @ inputs),
-                [
-                    math.sqrt(_FOR_SIZE)
-                    * weights
-                    @ np.minimum(squares / (_MOST_SIZE * self._square), 1)
-                ],
+                [math.sqrt(_FOR_SIZE) * weights @ sizes],
                 math.sqrt(_FOR_LABEL) * weights @ self._labels(labels),
             )
         )
@@ -108,7 +110,9 @@ class Moments:
         variance = float(np.clip(variance, least * self._square, _MOST_SIZE * self._square))
         share = math.sqrt(_FOR_LABEL)
         intercepts = self._intercepts(labels / share, noise_std / units / share)
-        rounded = (tuple(float(f"{each:.5g}") for each in values) for values in (means, intercepts))
         return Scaling(
-            float(f"{self._scale(variance):.5g}"), next(rounded), self._norm, next(rounded)
+            scale=_rounded(self._scale(variance)),
+            centre=tuple(map(_rounded, means)),
+            norm=self._norm,
+            intercepts=tuple(map(_rounded, intercepts)),
         )

@@ -28,7 +28,10 @@ Range = tuple[float, float]
 
 MOST_CATEGORIES = 100
 # In standard deviations of the noise: the more bins are searched, the more a count must stand out.
-_CLEAR_AMONG_BUCKETS, _CLEAR_AMONG_MAGNITUDES, _CLEAR_ALONE, _CLEAR_IN_RANGE = 4, 3.3, 3, 2.5
+_CLEAR_AMONG_BUCKETS = 4  # one of thousands, or a magnitude far from the peak
+_CLEAR_AMONG_MAGNITUDES = 3.3  # the peak among some 70
+_CLEAR_ALONE = 3  # the missing values, or the peak's neighbours of the other sign
+_CLEAR_AT_ZERO = 2.5
 _CLEAR_BESIDE_PEAK = 2
 # Shares of the rows below which a category, a missing flag or a magnitude is not worth an input.
 _RAREST_CATEGORY, _RAREST_MISSING, _RAREST_MAGNITUDE = 1 / 2000, 1 / 1000, 0.02
@@ -59,9 +62,8 @@ def _rough_range(
     nonzero = np.where(np.arange(len(counts)) == ZERO_BIN, 0, counts)
     smoothed = np.convolve(nonzero, _SMOOTHING, "same") + noise_std * _EVERYDAY
     peak = int(smoothed.argmax())
-    if (
-        smoothed[peak] <= _CLEAR_AMONG_MAGNITUDES * noise_std and not at_a_guess
-    ) or peak == ZERO_BIN:
+    is_hidden = smoothed[peak] <= _CLEAR_AMONG_MAGNITUDES * noise_std
+    if (is_hidden and not at_a_guess) or peak == ZERO_BIN:
         return None
     is_near = np.abs(np.log2(np.abs(_LOWER_EDGES / _LOWER_EDGES[peak]))) <= 3  # one bin away
     same_sign = np.sign(_LOWER_EDGES) == np.sign(_LOWER_EDGES[peak])
@@ -69,7 +71,7 @@ def _rough_range(
     needed = np.where(is_near, if_near, _CLEAR_AMONG_BUCKETS) * noise_std
     around_peak = nonzero[max(peak - 1, 0) : peak + 2].sum()
     found = counts > np.maximum(needed, _RAREST_MAGNITUDE * around_peak)
-    found[ZERO_BIN] = counts[ZERO_BIN] > max(_CLEAR_IN_RANGE * noise_std, _RAREST_MAGNITUDE * total)
+    found[ZERO_BIN] = counts[ZERO_BIN] > max(_CLEAR_AT_ZERO * noise_std, _RAREST_MAGNITUDE * total)
     found[peak] = True
     first, last = np.flatnonzero(found)[[0, -1]]
     return float(MAGNITUDE_EDGES[first]), float(MAGNITUDE_EDGES[last + 1])
@@ -170,10 +172,8 @@ class Passes:
         found: dict[Binning, list[Floats]] = {}
         for binning, own in zip(request.binnings, np.split(counts, ends), strict=False):
             found.setdefault(binning, []).append(own)
-        codes, label = (
-            {code.name: code for code in encoding.with_label},
-            encoding.label and encoding.label.name,
-        )
+        codes = {code.name: code for code in encoding.with_label}
+        label = encoding.label and encoding.label.name
         for binning, repeats in found.items():
             name, std = binning.column, noise_std / math.sqrt(len(repeats))
             codes[name] = _refined(

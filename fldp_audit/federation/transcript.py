@@ -14,7 +14,8 @@ MAX_BYTES = 256 * 2**20
 MOST_ROUNDS = 32
 MOST_CLIENTS = 16
 
-_BYTES_FOR_MODELS, _BYTES_AN_UPDATE = 8, 2  # a parameter: two in single precision, one in half
+# For each parameter: the models before and after in single precision, and an update in half.
+_BYTES_FOR_MODELS, _BYTES_AN_UPDATE = 8, 2
 
 
 class KeptRound(NamedTuple):

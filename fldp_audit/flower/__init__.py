@@ -18,5 +18,6 @@ def require_flower() -> None:
         found = ""
     if not found.startswith(_SERIES):
         raise Refusal(
-            f"A real federation needs Flower {_SERIES[:-1]}. Install fldp-audit with its flower extra."
+            f"This needs Flower {_SERIES[:-1]}. Install fldp-audit with its flower extra:"
+            " pip install 'fldp-audit[flower]'."
         )

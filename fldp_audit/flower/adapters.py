@@ -7,24 +7,32 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from flwr.app import (
-    ArrayRecord,
-    ConfigRecord,
-    Context,
-    Message,
-    Metadata,
-    MetricRecord,
-    RecordDict,
-)
-from flwr.clientapp import ClientApp
-from flwr.supercore.task_identity import TaskIdentity
 from torch import Tensor, nn
+
+from fldp_audit.flower import require_flower
+
+try:
+    from flwr.app import (
+        ArrayRecord,
+        ConfigRecord,
+        Context,
+        Message,
+        Metadata,
+        MetricRecord,
+        RecordDict,
+    )
+    from flwr.clientapp import ClientApp
+    from flwr.supercore.task_identity import TaskIdentity
+except ImportError:
+    require_flower()  # which says what to install
+    raise
 
 Function = Callable[..., Any]
 Values = Mapping[str, Any]
 
 _LEARNING_RATE = 0.1
 _FOREVER = 1e12  # seconds that a message lives
+_MOST_POLLS = 3  # a strategy that asks for its nodes more often is waiting for more of them
 
 
 @contextmanager
@@ -40,8 +48,28 @@ def _as_a_task() -> Iterator[None]:
         logger.setLevel(before)
 
 
+def _context(node_id: int, node_config: Values, run_config: Values) -> Context:
+    return Context(
+        run_id=1,
+        node_id=node_id,
+        node_config=dict(node_config),
+        state=RecordDict(),
+        run_config=dict(run_config),
+    )
+
+
 def _reply(app: ClientApp, content: RecordDict, context: Context) -> Message:
-    metadata = Metadata(1, "1", 0, context.node_id, "", "", 0.0, _FOREVER, "train")
+    metadata = Metadata(
+        run_id=1,
+        message_id="1",
+        src_node_id=0,
+        dst_node_id=context.node_id,
+        reply_to_message_id="",
+        group_id="",
+        created_at=0.0,
+        ttl=_FOREVER,
+        message_type="train",
+    )
     reply = app(Message(content, metadata=metadata), context)
     if reply.has_error():
         raise RuntimeError(f"The app replied with an error: {reply.error.reason}")
@@ -73,9 +101,7 @@ def client_update(
     def update(
         model: nn.Module, dataset: Any, _: Any, server_round: int, state: dict[str, Any]
     ) -> Values:
-        context = state.setdefault(
-            "context", Context(1, 1, node, RecordDict(), dict(run_config or {}))
-        )
+        context = state.setdefault("context", _context(1, node, run_config or {}))
         settings = ConfigRecord({**(config or {}), "server-round": server_round})
         with ExitStack() as stack:
             stack.enter_context(_as_a_task())
@@ -133,7 +159,7 @@ class _Nodes:
 
     def get_node_ids(self) -> list[int]:
         self._asked += 1
-        if self._asked > 3:
+        if self._asked > _MOST_POLLS:
             raise RuntimeError(f"The strategy waits for more than the {self._count} clients")
         return list(range(1, self._count + 1))
 
@@ -160,9 +186,7 @@ def strategy_aggregator(make_strategy: Callable[[], Any], *mods: Any) -> Functio
                 server_round, arrays, ConfigRecord(), _Nodes(len(updates))
             )
             replies = [
-                _reply(
-                    app, each.content, Context(1, each.metadata.dst_node_id, {}, RecordDict(), {})
-                )
+                _reply(app, each.content, _context(each.metadata.dst_node_id, {}, {}))
                 for each in messages
             ]
             arrays, metrics = strategy.aggregate_train(server_round, replies)

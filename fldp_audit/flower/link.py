@@ -24,27 +24,32 @@ from fldp_audit.network.protocol import TOO_LARGE
 
 logger = logging.getLogger(__name__)
 
-# Flower needs an app to open a run. This one has no code.
-_APP = b"""
+_APP_SETTINGS = """
 [project]
-name = "fldp-audit"
+name = "{name}"
 version = "1.0.0"
 [tool.flwr.app]
 publisher = "fldpaudit"
 [tool.flwr.app.components]
-serverapp = "none:app"
-clientapp = "none:app"
+serverapp = "app:server"
+clientapp = "app:client"
 """
-# All in seconds. A node that finds no message sleeps for 3, so during a study each is kept awake with
-# empty ones. It takes 0.5 for any message.
-_POLL, _NUDGE_AFTER, _NUDGES_END = 0.05, 0.3, 15.0
-_FIRST_REPEAT, _LONGEST_REPEAT = 10.0, 120.0
-_BEFORE_RECONNECTING, _TOLD_AFTER = 1.0, 10.0
+# All times are in seconds. A node that finds no message sleeps for 3, so during a study each is kept
+# awake with empty ones. It takes 0.5 for any message.
+_POLL = 0.05
+_NUDGE_AFTER, _NUDGES_END = 0.3, 15.0
+_FIRST_REPEAT, _LONGEST_REPEAT = 10.0, 120.0  # of a message that is not answered
+_BEFORE_RECONNECTING = 1.0
+_BEFORE_WARNING = 10.0
 
 
 def _control(address: str, certificate: bytes) -> "closing[ControlHttpClient]":
     bypass_proxies_on_loopback()
-    return closing(ControlHttpClient.from_server_address(address, False, certificate, []))
+    return closing(
+        ControlHttpClient.from_server_address(
+            address, insecure=False, root_certificates=certificate, interceptors=[]
+        )
+    )
 
 
 def register(address: str, certificate: bytes, sites: Sequence[Card]) -> list[int]:
@@ -58,6 +63,14 @@ def register(address: str, certificate: bytes, sites: Sequence[Card]) -> list[in
             or control.RegisterNode(control_pb2.RegisterNodeRequest(public_key=key)).node_id
             for key in keys
         ]
+
+
+def app_bundle(name: str, code: bytes | None = None) -> bytes:
+    """A Flower app whose `code` defines `server` and `client`. Even a run without code needs one."""
+    files = {"pyproject.toml": _APP_SETTINGS.format(name=name).encode()}
+    if code:
+        files["app.py"] = code
+    return bytes(build_fab_from_files(files)[0])
 
 
 def submit(address: str, certificate: bytes, app: bytes) -> str:
@@ -94,7 +107,7 @@ class Link:
         self._patience, self._tend = patience, tend
         self._mailbox = Mailbox(address, certificate)
         self._nodes: list[_Node] = []
-        self._app: bytes = build_fab_from_files({"pyproject.toml": _APP})[0]
+        self._app = app_bundle("fldp-audit")
 
     def __enter__(self) -> Self:
         return self
@@ -123,15 +136,17 @@ class Link:
         for node, _ in outgoing:
             if node.number not in online:
                 node.unanswered.clear()
-                node.due, node.heard = now + _BEFORE_RECONNECTING, now + _BEFORE_RECONNECTING
+                node.due = node.heard = now + _BEFORE_RECONNECTING
                 node.repeat_after = _FIRST_REPEAT
         if outgoing := [(node, content) for node, content in outgoing if node.number in online]:
             names = self._mailbox.send(
                 SUPERLINK_NODE_ID, [(node.number, each) for node, each in outgoing]
             )
             for name, (node, content) in zip(names, outgoing, strict=True):
-                node.unanswered |= {name} - {""}
-                node.copies |= {name} if content else set()
+                if name:  # Flower took it
+                    node.unanswered.add(name)
+                if content:
+                    node.copies.add(name)
 
     def _receive(self) -> dict[int, bytes]:
         asked, replies = {name: k for k, e in enumerate(self._nodes) for name in e.unanswered}, {}
@@ -148,14 +163,12 @@ class Link:
         return replies
 
     def __call__(self, letters: Mapping[int, bytes]) -> dict[int, bytes]:
-        started, replies, told = time.monotonic(), dict[int, bytes](), ""
+        started, replies, announced = time.monotonic(), dict[int, bytes](), ""
         for node in self._nodes:
             node.copies, node.due, node.repeat_after = set(), -math.inf, _FIRST_REPEAT
         while left := {site: each for site, each in letters.items() if site not in replies}:
-            waited, silent = (
-                time.monotonic() - started,
-                ", ".join(self._sites[k].name for k in left),
-            )
+            waited = time.monotonic() - started
+            awaited = ", ".join(self._sites[k].name for k in left)
             if self._tend:
                 self._tend()
             try:
@@ -170,16 +183,17 @@ class Link:
                         f"What answers at {self._address} is not this coordinator's superlink."
                     ) from problem
                 logger.debug("The superlink did not answer: %r", problem)
-                self._nodes, silent = (
-                    [],
-                    f"the superlink at {self._address}, which fldp-audit coordinator serve starts",
+                self._nodes = []
+                awaited = (
+                    f"the superlink at {self._address}, which fldp-audit coordinator serve starts"
                 )
                 time.sleep(_BEFORE_RECONNECTING)
             if waited > self._patience and len(replies) < len(letters):
                 raise Failure(
-                    f"For {self._patience:g} seconds there was no answer from {silent}. Nothing is lost:"
+                    f"For {self._patience:g} seconds there was no answer from {awaited}. Nothing is lost:"
                     " repeat this command with --resume."
                 )
-            if waited > _TOLD_AFTER and silent != told:
-                logger.warning("Waiting for %s.", told := silent)
+            if waited > _BEFORE_WARNING and awaited != announced:
+                logger.warning("Waiting for %s.", awaited)
+                announced = awaited
         return replies

@@ -21,7 +21,7 @@ from fldp_audit.network.protocol import MOST_BYTES
 _FIELD = "sealed"
 _OBJECTS = 3  # the message, its records, and the one record
 _HEARTBEAT = 15.0  # seconds; Flower gives a task up after 60
-_TIME_TO_LIVE = 1e7
+_TIME_TO_LIVE = 1e7  # seconds, and longer than any study
 
 
 class Letter(NamedTuple):
@@ -43,11 +43,14 @@ class Mailbox:
     def __init__(self, address: str, certificate: bytes | None) -> None:
         bypass_proxies_on_loopback()
         self._client = RuntimeHttpClient.from_server_address(
-            address, certificate is None, certificate, [self]
+            address,
+            insecure=certificate is None,
+            root_certificates=certificate,
+            interceptors=[self],
         )
         self._token, self._run_id, self._node = "", 0, node_pb2.Node()
         self._closed, self._arriving = threading.Event(), list[_Arriving]()
-        threading.Thread(target=self._beat, daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
     def __enter__(self) -> Self:
         return self
@@ -64,7 +67,7 @@ class Mailbox:
             else call_next(context)
         )
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         while not self._closed.wait(_HEARTBEAT):
             with suppress(httpx.HTTPError, RuntimeError):
                 if self._token:
@@ -124,24 +127,36 @@ class Mailbox:
 
     def send(self, sender: int, letters: Sequence[tuple[int, bytes]]) -> list[str]:
         """To nodes. Returns the messages' identifiers, which are empty for those that were not taken."""
-        now = time.time()
-        return self._push(
-            [
-                (
-                    Metadata(
-                        self._run_id, "", sender, node, "", str(place), now, _TIME_TO_LIVE, "query"
-                    ),
-                    content,
-                )
-                for place, (node, content) in enumerate(letters)
-            ]
-        )
+        addressed = []
+        for place, (node, content) in enumerate(letters):
+            header = Metadata(
+                run_id=self._run_id,
+                message_id="",
+                src_node_id=sender,
+                dst_node_id=node,
+                reply_to_message_id="",
+                group_id=str(place),
+                created_at=time.time(),
+                ttl=_TIME_TO_LIVE,
+                message_type="query",
+            )
+            addressed.append((header, content))
+        return self._push(addressed)
 
     def reply(self, to: Letter, content: bytes) -> None:
         asked, now = to.header, time.time()
-        left = max(asked.created_at + asked.ttl - now - 1, 1)
-        route = asked.dst_node_id, asked.src_node_id, asked.message_id, asked.group_id
-        self._push([(Metadata(self._run_id, "", *route, now, left, asked.message_type), content)])
+        header = Metadata(
+            run_id=self._run_id,
+            message_id="",
+            src_node_id=asked.dst_node_id,
+            dst_node_id=asked.src_node_id,
+            reply_to_message_id=asked.message_id,
+            group_id=asked.group_id,
+            created_at=now,
+            ttl=max(asked.created_at + asked.ttl - now - 1, 1),  # no longer than the question's
+            message_type=asked.message_type,
+        )
+        self._push([(header, content)])
 
     def _letter(self, arriving: _Arriving) -> Letter | None:
         """None while a part is still on its way."""
@@ -167,9 +182,8 @@ class Mailbox:
         if sum(map(len, found.values())) > MOST_BYTES:
             return Letter(header, None, is_too_large=True)
         try:
-            content = inflatable_utils.inflate_object_from_contents(name, found).content[_FIELD][
-                _FIELD
-            ]
+            message = inflatable_utils.inflate_object_from_contents(name, found)
+            content = message.content[_FIELD][_FIELD]
         except Exception:  # anyone who reaches the superlink can send anything
             content = None
         return Letter(header, content if isinstance(content, bytes) else None)

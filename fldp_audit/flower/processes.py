@@ -20,7 +20,7 @@ from fldp_audit.network.site_folder import NODE_KEY, SiteFolder
 logger = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
-_QUIET = {
+_OFFLINE = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
@@ -56,11 +56,11 @@ class Child:
     ) -> None:
         require_flower()
         bypass_proxies_on_loopback()
-        self.name, self.log, self.ends = name, log, 0
+        self.name, self.log, self.exits = name, log, 0
         self._command = [sys.executable, "-P", "-m", tethered.__name__, *map(str, command)]
         self._environment = {
             **os.environ,
-            **_QUIET,
+            **_OFFLINE,
             "FLWR_HOME": str(log.parent / "flower"),
             **(environment or {}),
         }
@@ -83,7 +83,7 @@ class Child:
         return self._process.poll()
 
     @property
-    def last_words(self) -> str:
+    def exit_reason(self) -> str:
         if (status := self.status or 0) < 0:
             return f"It was ended by signal {-status}."
         lines = _COLOURS.sub("", self.log.read_text(errors="replace")).splitlines()
@@ -94,18 +94,18 @@ class Child:
         )
 
     def keep_alive(self) -> bool:
-        """Returns whether it has just been found ended."""
+        """Restarts it a moment after it has ended. Returns whether this call was the first to notice."""
         if self.status is None:
             return False
         if self._restart_at is None:
-            self._restart_at, self.ends = time.monotonic() + _BEFORE_RESTART, self.ends + 1
+            self._restart_at, self.exits = time.monotonic() + _BEFORE_RESTART, self.exits + 1
             return True
         if time.monotonic() > self._restart_at:
-            self.let_go()
+            self.ask_to_stop()
             self._restart_at, self._process = None, self._start()
         return False
 
-    def let_go(self) -> None:
+    def ask_to_stop(self) -> None:
         assert self._process.stdin
         self._process.stdin.close()
 
@@ -113,7 +113,7 @@ class Child:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.let_go()
+        self.ask_to_stop()
         try:
             self._process.wait(2 * tethered.GRACE)
         except subprocess.TimeoutExpired:
@@ -137,12 +137,8 @@ def supernode_command(site: SiteFolder, address: str, port: int) -> list[object]
     write_atomically(site.path / AUTHORITY, site.coordinator.certificate or "")
     return [
         *("flower-supernode", "--superlink", address, "--isolation", "process"),
-        *(
-            "--root-certificates",
-            site.path / AUTHORITY,
-            "--auth-supernode-private-key",
-            site.path / NODE_KEY,
-        ),
+        *("--root-certificates", site.path / AUTHORITY),
+        *("--auth-supernode-private-key", site.path / NODE_KEY),
         *("--host", LOOPBACK, "--port", port),
     ]
 

@@ -51,13 +51,11 @@ class UpdateRecorder:
     def _snapshot(self, message: "Message") -> bytes | None:
         if not message.has_content() or not (records := message.content.array_records):
             return None
-        arrays = {
-            key if name == self._record or len(records) == 1 else f"{name}/{key}": np.asarray(
-                array.numpy(), order="C"
-            )
-            for name, record in records.items()
-            for key, array in record.items()
-        }
+        arrays = {}
+        for name, record in records.items():
+            prefix = "" if name == self._record or len(records) == 1 else f"{name}/"
+            for key, array in record.items():
+                arrays[prefix + key] = np.asarray(array.numpy(), order="C")
         others = {**message.content.config_records, **message.content.metric_records}
         values = json.dumps({name: dict(each) for name, each in others.items()}, default=repr)
         return save(arrays, {"run": str(message.metadata.run_id), "values": values})

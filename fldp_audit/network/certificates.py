@@ -19,7 +19,18 @@ from fldp_audit.common.errors import Refusal
 
 _LIFETIME = timedelta(days=3650)
 _ADDRESS = re.compile(
-    r"(?:\[(?P<six>[0-9a-fA-F:]+)\]|(?P<host>[A-Za-z0-9][A-Za-z0-9.-]*)):(?P<port>[0-9]{1,5})"
+    r"(?:\[(?P<ipv6>[0-9a-fA-F:]+)\]|(?P<host>[A-Za-z0-9][A-Za-z0-9.-]*)):(?P<port>[0-9]{1,5})"
+)
+_SIGNS_CERTIFICATES = x509.KeyUsage(
+    key_cert_sign=True,
+    crl_sign=False,
+    digital_signature=False,
+    content_commitment=False,
+    key_encipherment=False,
+    data_encipherment=False,
+    key_agreement=False,
+    encipher_only=False,
+    decipher_only=False,
 )
 
 
@@ -34,7 +45,7 @@ def host_and_port(address: str) -> tuple[str, int]:
         raise Refusal(
             f"Give the address as HOST:PORT, such as hub.example.org:9092, not as {address!r}."
         )
-    return found["host"] or found["six"], int(found["port"])
+    return found["host"] or found["ipv6"], int(found["port"])
 
 
 def new_node_key() -> tuple[bytes, str]:
@@ -77,10 +88,9 @@ def new_tls(host: str) -> Tls:
         name: x509.GeneralName = x509.IPAddress(ip_address(host))
     except ValueError:
         name = x509.DNSName(host)
-    signs_certificates = x509.KeyUsage(False, False, False, False, False, True, False, False, False)
     loopback = x509.IPAddress(ip_address("127.0.0.1"))
     return Tls(
-        issued("authority", authority, signs_certificates),
+        issued("authority", authority, _SIGNS_CERTIFICATES),
         issued("superlink", server, x509.SubjectAlternativeName({name, loopback})),
         server.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()),
     )

@@ -30,9 +30,9 @@ class CoordinatorFolder(Party):
 
     def sites_of(self, proposal: Proposal) -> list[Card]:
         pinned = {card.fingerprint: card for card in self.pinned("site")}
-        for fingerprint in (each for each in proposal.roster if each not in pinned):
+        if unpinned := [each for each in proposal.roster if each not in pinned]:
             raise Refusal(
-                f"The site with the card {fingerprint} is no longer pinned in {self.path}."
+                f"The site with the card {unpinned[0]} is no longer pinned in {self.path}."
             )
         return [pinned[each] for each in proposal.roster]
 

@@ -20,7 +20,7 @@ Role = Literal["site", "coordinator"]
 Key = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 Signed = TypeVar("Signed")
 
-_NONCE = 12
+_NONCE_BYTES = 12
 
 
 def new_secret() -> str:
@@ -111,11 +111,13 @@ class Channel:
         self._outward, self._inward = cipher(own, other), cipher(other, own)
 
     def seal(self, content: bytes, answering: bytes = b"") -> bytes:
-        nonce = os.urandom(_NONCE)
-        return nonce + self._outward.encrypt(nonce, content, answering[:_NONCE])
+        nonce = os.urandom(_NONCE_BYTES)
+        return nonce + self._outward.encrypt(nonce, content, answering[:_NONCE_BYTES])
 
     def open(self, sealed: bytes, answering: bytes = b"") -> bytes | None:
         try:
-            return self._inward.decrypt(sealed[:_NONCE], sealed[_NONCE:], answering[:_NONCE])
+            return self._inward.decrypt(
+                sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], answering[:_NONCE_BYTES]
+            )
         except (InvalidTag, ValueError):
             return None

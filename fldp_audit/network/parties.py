@@ -1,18 +1,16 @@
 """The folder of a site or a coordinator: its keys, its card, and the cards that it has pinned."""
 
 import json
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
-import filelock
-
 from fldp_audit.common import serial
-from fldp_audit.common.atomic import partial_name, rename_folder, write_atomically
+from fldp_audit.common.atomic import new_folder, write_atomically
 from fldp_audit.common.errors import Refusal
+from fldp_audit.common.locking import locked
 from fldp_audit.network.identities import CARD_FORMAT, Card, Channel, Keys, Role
 from fldp_audit.presentation.plain_text import visible
 from fldp_audit.store.files import damaged
@@ -82,17 +80,12 @@ class Party:
         """The folder appears whole or not at all, and only its owner can open it."""
         refuse_odd_name(card.name)
         cls.refuse_occupied(path)
-        draft = partial_name(target := path.resolve())
-        try:
-            draft.mkdir(0o700, parents=True)
+        with new_folder(path.resolve(), 0o700) as draft:
             for name in "pinned", "proposals":
                 (draft / name).mkdir()
             write_atomically(draft / CARD, stored(card))
             for name, content in {_KEYS: stored(keys), **files}.items():
                 write_atomically(draft / name, content, owner_only=True)
-            rename_folder(draft, target)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
         return cls(path)
 
     @cached_property
@@ -118,13 +111,12 @@ class Party:
             if card in known + new:
                 continue
             for other in (each for each in known + new if each.role == card.role):
-                is_same = name_key(other.name) == name_key(card.name) or (
-                    other.signing_key == card.signing_key
-                )
-                if is_same or card.role == "coordinator":
-                    remedy = f" To replace it, delete {self._place_of(other)}." * (
-                        other in known[1:]
-                    )
+                has_same_name = name_key(other.name) == name_key(card.name)
+                has_same_key = other.signing_key == card.signing_key
+                if has_same_name or has_same_key or card.role == "coordinator":
+                    remedy = ""
+                    if other in known and other != self.card:
+                        remedy = f" To replace it, delete {self._place_of(other)}."
                     raise Refusal(
                         f"The card of {card.name} clashes with that of the {other.role} {other.name}.{remedy}"
                     )
@@ -135,15 +127,7 @@ class Party:
     def _place_of(self, card: Card) -> Path:
         return self.path / "pinned" / f"{card.fingerprint}.json"
 
-    @contextmanager
-    def served(self) -> Iterator[None]:
-        """By one process at a time. One that was just killed gets a moment to let go."""
-        lock = filelock.FileLock(self.path / "lock", timeout=5)
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise Refusal(f"Another process already serves {self.path}.") from None
-        try:
-            yield
-        finally:
-            lock.release()
+    def served(self) -> AbstractContextManager[None]:
+        """By one process at a time. One that was just killed gets a moment to release the lock."""
+        is_taken = f"Another process already serves {self.path}."
+        return locked(self.path / "lock", wait_seconds=5, if_taken=is_taken)

@@ -20,17 +20,7 @@ from fldp_audit.study.options import CODE
 
 # How a site's rows become records. Each site's operator must approve these before any row is read.
 READING = (
-    *(
-        "label",
-        "task",
-        "event",
-        "classes",
-        "columns",
-        "text",
-        "group",
-        "keep",
-        "drop",
-    ),
+    *("label", "task", "event", "classes", "columns", "text", "group", "keep", "drop"),
     *("missing", "encoder", "image_size", "image_colour", "test_share", "reserve", "unit", *CODE),
 )
 _OWN_TO_EACH_PARTY = {"cohort", "dropouts", "dropout_rate"}
@@ -89,8 +79,9 @@ def refuse_undeclared(study: Study) -> None:
     for name, facts in data.columns.items():
         if not (facts.kind or facts.categories or name_key(name) in unread):
             raise Refusal(f"A study across sites must declare the kind of the column {name!r}.")
-    for name in (name for name in data.group if not data.facts_of_column(name).categories):
-        if data.facts_of_column(name).kind != "yes/no":
+    for name in data.group:
+        facts = data.facts_of_column(name)
+        if not facts.categories and facts.kind != "yes/no":
             raise Refusal(f"A study across sites must list the categories of the --group {name!r}.")
 
 
@@ -107,7 +98,7 @@ def propose(study: Study, run_id: str, sites: Sequence[Card]) -> Proposal:
     settings = {k: v for k, v in study.settings().items() if k in TRAVELLING and v != usual[k]}
     code = {name: file_hash(settings[name]) for name in CODE if ":" in settings.get(name, "")}
     settings |= {name: PurePath(settings[name]).name for name in code}
-    if Path(settings.get("encoder", "?")).is_dir():
+    if "encoder" in settings and Path(settings["encoder"]).is_dir():
         settings["encoder"] = PurePath(settings["encoder"]).name
     roster = tuple(card.fingerprint for card in sites)
     return Proposal(run_id=run_id, roster=roster, settings=serial.plain(settings), code=code)
@@ -115,8 +106,8 @@ def propose(study: Study, run_id: str, sites: Sequence[Card]) -> Proposal:
 
 def study_of(proposal: Proposal) -> Study:
     """It names no path, and loads nothing."""
-    for name in sorted(proposal.settings.keys() - TRAVELLING):
-        raise Refusal(f"A coordinator cannot set {flag(name[:40])}.")
+    if forbidden := proposal.settings.keys() - TRAVELLING:
+        raise Refusal(f"A coordinator cannot set {flag(min(forbidden)[:40])}.")
     if not all(isinstance(proposal.settings.get(name, ""), str) for name in CODE):
         raise Refusal("A model and a loss are named by text.")
     return Study(**proposal.settings)

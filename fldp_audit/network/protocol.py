@@ -32,6 +32,7 @@ PROTOCOL = 1
 MOST_BYTES = 128 * 2**20
 MOST_TEXT_BYTES = 16 * 2**20
 MOST_SITES = 100
+_BYTES_A_MASKED_VALUE = 8
 # What a site says, in the clear, to a message that it does not open.
 UNKNOWN_SENDER, TOO_LARGE = b"unknown sender", b"too large"
 
@@ -127,7 +128,8 @@ _AnyMessage: Any = Annotated[Message, Discriminator("type")]
 
 
 def refuse_too_large(parameters: int) -> None:
-    if parameters > (most := (MOST_BYTES - MOST_TEXT_BYTES) // 8):
+    most = (MOST_BYTES - MOST_TEXT_BYTES) // _BYTES_A_MASKED_VALUE
+    if parameters > most:
         raise Refusal(
             f"The model has {parameters:,} trained parameters; on Flower the limit is {most:,}."
         )

@@ -65,7 +65,7 @@ def _size_of_answer(plan: Plan, schema: Schema, request: Request) -> int:
             return DECOYS + Passes(plan, schema).moments(request.encoding).size
         case EvaluationRequest():
             return DECOYS + Breakdown(schema, request.encoding, plan.detail).size
-    return DECOYS + 1
+    return DECOYS + 1  # the one count of adaptive clipping
 
 
 class RemoteSites:
@@ -75,7 +75,7 @@ class RemoteSites:
         self._channels = list(map(coordinator.channel_to, self.cards))
         self._offers: dict[int, Offer] = {}
 
-    def _blame(self, site: int, problem: str) -> Failure:
+    def _site_failure(self, site: int, problem: str) -> Failure:
         return Failure(f"The site {self.cards[site].name} {problem}.")
 
     def send(
@@ -85,30 +85,35 @@ class RemoteSites:
         sealed = {k: self._channels[k].seal(content) for k in to or range(len(self.cards))}
         for site, answer in sorted(self._post(sealed).items()):
             if (opened := self._channels[site].open(answer, answering=sealed[site])) is None:
-                raise self._blame(site, _NOTICES.get(answer, "sent a reply that is not its own"))
+                raise self._site_failure(
+                    site, _NOTICES.get(answer, "sent a reply that is not its own")
+                )
             try:
                 replies[site] = reply_in(opened)
             except ValueError as problem:
-                raise self._blame(site, f"sent a malformed reply ({problem})") from problem
+                raise self._site_failure(site, f"sent a malformed reply ({problem})") from problem
+        self._raise_refusals({site: reply for site, (reply, _) in replies.items()})
+        return replies
+
+    def _raise_refusals(self, replies: Mapping[int, Reply]) -> None:
+        """As one message, which names the sites that gave each reason."""
         refusing: dict[str, list[str]] = {}
-        for site, (reply, _) in replies.items():
+        for site, reply in replies.items():
             if reply.refusal is not None:
-                refusing.setdefault(reply.refusal[:_LONGEST_REASON], []).append(
-                    self.cards[site].name
-                )
+                reason = reply.refusal[:_LONGEST_REASON]
+                refusing.setdefault(reason, []).append(self.cards[site].name)
         if refusing:
             text = " ".join(
-                f"{', '.join(names)} refuse{'s' * (len(names) == 1)}: {reason}"
+                f"{', '.join(names)} {'refuses' if len(names) == 1 else 'refuse'}: {reason}"
                 for reason, names in refusing.items()
             )
             for card in self.cards:
                 text = text.replace(card.fingerprint, f"{card.fingerprint} ({card.name})")
             raise Refusal(text)
-        return replies
 
     def schema(self, patience: float) -> Schema:
         """Once each site's operator has approved the study."""
-        deadline, told = time.monotonic() + patience, ""
+        deadline, announced = time.monotonic() + patience, ""
         while waiting := [k for k in range(len(self.cards)) if k not in self._offers]:
             for site, (reply, _) in self.send(self._proposal, to=waiting).items():
                 if reply.offer:
@@ -118,11 +123,11 @@ class RemoteSites:
                     raise Failure(
                         f"The study still waits for approval at {names}. Repeat this command."
                     )
-                if names != told:
+                if names != announced:
                     logger.warning(
                         "The study %s waits for approval at %s.", self._proposal.run_id[:8], names
                     )
-                told = names
+                announced = names
                 time.sleep(_BETWEEN_PROPOSALS)
         return joint_schema(self._proposal, self.cards, self._in_order)
 
@@ -136,10 +141,8 @@ class RemoteSites:
 
     def ask(self, plan: Plan, schema: Schema, request: Request) -> list[Release]:
         """Under distributed trust, the one release is the sum: the coordinator can open no other."""
-        costs, is_training = (
-            plan.costs(request.purpose, request.number),
-            isinstance(request, TrainingRequest),
-        )
+        costs = plan.costs(request.purpose, request.number)
+        is_training = isinstance(request, TrainingRequest)
         weights = (
             None if isinstance(request, HistogramRequest | MomentsRequest) else request.weights
         )
@@ -147,14 +150,13 @@ class RemoteSites:
         is_masked = not plan.trust.server_sees_updates
         kind: Any = np.float32 if is_training else np.float64
         wire, values = np.dtype(np.uint64 if is_masked else kind).newbyteorder("<"), {}
-        for site, (_, array) in self.send(
-            Ask.of(self._proposal.run_id, request), weights, list(costs)
-        ).items():
+        replies = self.send(Ask.of(self._proposal.run_id, request), weights, list(costs))
+        for site, (_, array) in replies.items():
             if len(array) != size * wire.itemsize:
-                raise self._blame(site, f"sent {len(array):,} bytes for {size:,} values")
+                raise self._site_failure(site, f"sent {len(array):,} bytes for {size:,} values")
             values[site] = np.frombuffer(array, wire)
             if not (is_training or np.isfinite(values[site]).all()):
-                raise self._blame(site, "sent counts that are no numbers")
+                raise self._site_failure(site, "sent counts that are no numbers")
         if is_masked:
             return [Release(unmasked_sum(plan, request, list(values.values())).astype(kind), costs)]
         return [Release(own.astype(kind), {site: costs[site]}) for site, own in values.items()]
@@ -163,10 +165,9 @@ class RemoteSites:
         self, outcome: Outcome, weights: np.ndarray, digests: dict[str, str]
     ) -> list[SiteWord]:
         """Each site's word on the run whose files have these `digests`."""
+        replies = self.send(Closing(run_id=self._proposal.run_id, outcome=outcome), weights)
         words = []
-        for site, (reply, _) in self.send(
-            Closing(run_id=self._proposal.run_id, outcome=outcome), weights
-        ).items():
+        for site, (reply, _) in replies.items():
             word, card = reply.word, self.cards[site]
             if not (
                 word
@@ -175,6 +176,6 @@ class RemoteSites:
                 and word.digests == digests
                 and is_signed_by(word, card.signing_key)
             ):
-                raise self._blame(site, "did not sign its word on this run")
+                raise self._site_failure(site, "did not sign its word on this run")
             words.append(word)
         return words

@@ -1,6 +1,5 @@
 """Setting up a site or a coordinator, and pinning the others' cards."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Unpack
@@ -23,27 +22,27 @@ from fldp_audit.study.keywords import SiteKeywords, spelled_out
 from fldp_audit.study.options import BUILT_IN_DATA, TrustName
 
 
+def _with_absolute_path(name: str) -> str:
+    """Of FILE.py:FUNCTION or an encoder's folder. Any other name stays as it is."""
+    if ":" in Path(name).name:
+        file, function = user_code.locate(name)
+        return f"{file}:{function}"
+    return str(Path(name).resolve()) if Path(name).is_dir() else name
+
+
 def _allowed(names: Sequence[str]) -> tuple[str, ...]:
     from fldp_audit.encoders.choice import HASHING, SCATTERING
     from fldp_audit.models import BUILT_IN
 
-    own = (
-        "{}:{}".format(*user_code.locate(e))
-        if ":" in Path(e).name
-        else str(Path(e).resolve())
-        if Path(e).is_dir()
-        else e
-        for e in names
-    )
-    return *(own if names else BUILT_IN), SCATTERING, HASHING
+    return *map(_with_absolute_path, names or BUILT_IN), SCATTERING, HASHING
 
 
 def _own_options(data: str | Path, options: dict[str, Any]) -> Study:
     from fldp_audit.data import loading
 
-    for name in sorted(options.keys() - SiteKeywords.__annotations__.keys()):
-        raise Refusal(f"{flag(name)} is no option of a site.")
-    if not isinstance(data, str | Path) or (data in BUILT_IN_DATA and not os.path.exists(data)):  # noqa: PTH110
+    if others := options.keys() - SiteKeywords.__annotations__.keys():
+        raise Refusal(f"{flag(min(others))} is no option of a site.")
+    if not isinstance(data, str | Path) or (data in BUILT_IN_DATA and not Path(data).exists()):
         raise Refusal("A site's data is a file or a folder of its own.")
     own = Study(data=str(Path(data).expanduser().resolve()), **options)
     if own.privacy.unit not in (None, "record"):
@@ -76,20 +75,24 @@ def init_site(
     Returns the card that the coordinator and the other sites must pin. It is `card.json` in the folder.
     """
     Party.refuse_occupied(Path(path))
-    if (epsilon is None, delta is None) != (bool(cohort),) * 2:
+    has_new_cap = epsilon is not None and delta is not None and not cohort
+    has_existing_cap = cohort and epsilon is None and delta is None
+    if not (has_new_cap or has_existing_cap):
         raise Refusal(
             "Give the site's cap with --epsilon and --delta, or else an existing --cohort."
         )
     if allow_trust not in STRONGEST_FIRST:
         raise unknown("trust model", allow_trust, STRONGEST_FIRST)
-    files = {}
+    files, cohort_file = {}, COHORT_FILE
     if cohort:
-        (file := CohortFile(cohort)).read()
+        existing = CohortFile(cohort)
+        existing.read()  # refuses a file that is no cohort
+        cohort_file = str(existing.path)
     else:
         files[COHORT_FILE] = stored(Cohort(epsilon=epsilon or 0, delta=delta or 0))
     rules = Rules(
         options=serial.plain(_own_options(data, dict(options)).given),
-        cohort=str(file.path) if cohort else COHORT_FILE,
+        cohort=cohort_file,
         allow_trust=allow_trust,
         colluders=Study(colluders=colluders).privacy.colluders,
         allow_models=_allowed([allow_model] if isinstance(allow_model, str) else allow_model),

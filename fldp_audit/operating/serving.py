@@ -80,4 +80,4 @@ def serve_superlink(path: str | Path, *, listen: str | None = None) -> None:
                         names or "no site yet",
                     )
             time.sleep(_BETWEEN_LOOKS)
-        raise Failure(f"The superlink has ended. {link.last_words}")
+        raise Failure(f"The superlink has ended. {link.exit_reason}")

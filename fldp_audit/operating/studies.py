@@ -57,10 +57,8 @@ class Approval:
 
 
 def _described(site: SiteFolder, file: StudyFile) -> StudyAtSite:
-    proposal, names = (
-        file.proposal,
-        {e.fingerprint: e.name for e in (site.card, *site.pinned("site"))},
-    )
+    proposal = file.proposal
+    names = {e.fingerprint: e.name for e in (site.card, *site.pinned("site"))}
     assert proposal
     would_reach, asked = None, study_of(proposal).privacy
     if site.cohort and asked.epsilon and file.state in ("waiting", "approved"):
@@ -110,7 +108,8 @@ def approve_study(path: str | Path, study: str, *, dry_run: bool = False) -> App
     from fldp_audit.api.federated.admission import admitted
     from fldp_audit.api.federated.site_rows import consent_to
 
-    file = _find(site := SiteFolder(path), study)
+    site = SiteFolder(path)
+    file = _find(site, study)
     if file.state != "waiting" or not (proposal := file.proposal):
         raise Refusal(
             f"The study {file.run_id[:8]} does not wait for approval: it is {file.state}."

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from fldp_audit.privacy.mechanisms import NoisyCounts
 
 MOST_UNITS_ASKED = 4096
-PASSES, _AT_THE_START = 16, 6
+PASSES = 16
+_AT_THE_START = 6  # of those passes
 
 
 @dataclass(frozen=True)

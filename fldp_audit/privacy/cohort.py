@@ -11,17 +11,19 @@ from typing import Self
 
 from fldp_audit.accountants import Gaussian, calibrate, spend
 from fldp_audit.accountants.limits import MAX_NOISE, MIN_NOISE, check_range
+from fldp_audit.accountants.neighbours import ZERO_OUT
 from fldp_audit.common.errors import Refusal
 from fldp_audit.presentation.rounding import rounded_down, rounded_up
 from fldp_audit.privacy.ledger import Ledger
 from fldp_audit.privacy.plan import Plan
-from fldp_audit.privacy.spending import SWAP, ZERO_OUT
+from fldp_audit.privacy.spending import SWAP
 from fldp_audit.privacy.units import UNITS
 from fldp_audit.study.options import TrustName, UnitName
 
 COHORT_FORMAT = 1
 
-_FIRST_RUNS, _LEAST_SLACK = 4, 1e-12
+_FIRST_RUNS = 4  # about so many share the first quarter of the cohort's slack
+_LEAST_SLACK = 1e-12  # the least to which a curve can be fitted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +46,11 @@ def _epsilon(mu: float, delta: float) -> float:
     if mu > 1 / MIN_NOISE:
         return math.inf
     return spend([[Gaussian(min(1 / mu, MAX_NOISE))]], delta).epsilon if mu else 0.0
+
+
+def _mu(epsilon: float, delta: float) -> float:
+    """Of the Gaussian mechanism that has this guarantee."""
+    return 1 / calibrate(sample_rate=1.0, epsilon=epsilon, steps=1, delta=delta)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,15 +87,13 @@ class Cohort:
     @property
     def left(self) -> float:
         """About the largest ε, at the cohort's δ, that one more run on whole batches may have."""
-        delta = self.delta - self.slack
-        cap = 1 / calibrate(sample_rate=1.0, epsilon=self.epsilon, steps=1, delta=delta)
-        return _epsilon(math.sqrt(max(cap**2 - math.hypot(*self._mus) ** 2, 0)), self.delta * 1.01)
+        cap = _mu(self.epsilon, self.delta - self.slack)
+        mu_left = math.sqrt(max(cap**2 - math.hypot(*self._mus) ** 2, 0))
+        return _epsilon(mu_left, self.delta * 1.01)  # a little low, so that such a run does fit
 
     def about_after(self, epsilon: float, delta: float) -> float:
         """What would be spent after one more run of that ε on whole batches. Small batches cost more."""
-        return self.epsilon_of(
-            *self._mus, 1 / calibrate(sample_rate=1.0, epsilon=epsilon, steps=1, delta=delta)
-        )
+        return self.epsilon_of(*self._mus, _mu(epsilon, delta))
 
     def cost(self, plan: Plan, site: int | None = None) -> tuple[float, float]:
         """The μ and the slack of the whole plan, if it is the next run. Other trials have their own entries.

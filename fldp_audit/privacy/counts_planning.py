@@ -30,12 +30,12 @@ _MOST_ERROR_OF_A_SITE = 0.12
 _KNOTS = 3
 _UNITS_A_BENDING_NUMBER = 250  # in deviations of the noise that a sum over all rounds has
 _LEAST_NOISE_COUNTED = 4  # so that sampling alone does not drown a bend either
-_MOST_MEANS_COUNTED = 4
-_MOST_BENDING_VALUES = 5e7
+_MOST_MEANS_COUNTED = 4  # times the error of one mean, however many inputs there are
+_MOST_BENDING_VALUES = 5e7  # that the knots may add to the table in memory
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Use:
+class _BudgetShare:
     """A use of the budget that training pays too. Errors are shares of all the units counted."""
 
     harmless_error: float  # the noise is raised to this, where that costs less than the limit
@@ -45,16 +45,16 @@ class _Use:
 
 
 # Under tight composition these leave training 0.86, 0.98 and 0.95 of ε.
-_PREPROCESSING = _Use(
+_PREPROCESSING = _BudgetShare(
     harmless_error=1e-3, useless_error=0.3, epsilon_fraction=0.45, added_epsilon_fraction=0.2
 )
-_CENTRING_ALONE = _Use(
+_CENTRING_ALONE = _BudgetShare(
     harmless_error=1e-3, useless_error=0.2, epsilon_fraction=0.16, added_epsilon_fraction=0.05
 )
-_CLIPPING = _Use(
+_CLIPPING = _BudgetShare(
     harmless_error=0.02, useless_error=0.6, epsilon_fraction=0.3, added_epsilon_fraction=0.1
 )
-_EVALUATION_OF_SITES = _Use(
+_EVALUATION_OF_SITES = _BudgetShare(
     harmless_error=0.01, useless_error=0.1, epsilon_fraction=0.3, added_epsilon_fraction=0.1
 )
 
@@ -69,7 +69,7 @@ def _raised(least: float, harmless: float) -> float:
 
 
 def _afford(
-    plan: Plan, use: _Use, epsilon: float, passes: int, error_per_noise: float
+    plan: Plan, use: _BudgetShare, epsilon: float, passes: int, error_per_noise: float
 ) -> NoisyCounts | None:
     if epsilon < _LEAST_EPSILON:
         return None
@@ -112,31 +112,31 @@ def useful_knots(plan: Plan, schema: Schema) -> int:
         client.units * plan.mechanism.update_sensitivity(client) * client.sample_rate * client.steps
     )
     noise = plan.sum_noise_std(plan.invited(0)) / a_unit / math.sqrt(plan.rounds)
-    is_clear = plan.total_weight(0) > _UNITS_A_BENDING_NUMBER * numbers * max(
-        noise, _LEAST_NOISE_COUNTED
-    )
-    return _KNOTS * (is_clear and units * numbers * _KNOTS < _MOST_BENDING_VALUES)
+    units_needed = _UNITS_A_BENDING_NUMBER * numbers * max(noise, _LEAST_NOISE_COUNTED)
+    fits_in_memory = units * numbers * _KNOTS < _MOST_BENDING_VALUES
+    return _KNOTS if plan.total_weight(0) > units_needed and fits_in_memory else 0
 
 
 def _with_preprocessing(plan: Plan, schema: Schema, epsilon: float) -> Plan:
     units = sum(client.units for client in schema.clients) / schema.sites_per_person
     undeclared, is_measured = schema.undeclared, bool(plan.centring and plan.centring.is_measured)
-    passes = bool(undeclared) + ZOOM_PASSES * any(code.kind != "category" for code in undeclared)
-    if not passes + is_measured:
+    passes = 0
+    if undeclared:
+        has_numbers = any(code.kind != "category" for code in undeclared)
+        passes = 1 + ZOOM_PASSES if has_numbers else 1
+    if not (passes or is_measured):
         return plan
     use = _PREPROCESSING if passes else _CENTRING_ALONE
     error = _error_per_noise(plan, max(len(undeclared), 1), units)
     if not passes:  # the means of all inputs, whose errors add up
         error *= min(math.sqrt(math.prod(schema.input_shape(schema.encoding))), _MOST_MEANS_COUNTED)
-    counts = _afford(plan, use, epsilon, passes + is_measured, error)
+    counts = _afford(plan, use, epsilon, passes + 1 if is_measured else passes, error)
     if counts is None and passes and is_measured:  # the ranges matter more than the means
         counts, is_measured = _afford(plan, use, epsilon, passes, error), False
     if counts is None and schema.label in undeclared:
         error, is_measured = _error_per_noise(plan, 1, units), False
-        counts, plan = (
-            _afford(plan, use, epsilon, passes, error),
-            replace(plan, counts_label_alone=True),
-        )
+        counts = _afford(plan, use, epsilon, passes, error)
+        plan = replace(plan, counts_label_alone=True)
     if counts is None and schema.label in undeclared:
         raise Refusal(
             f"The budget is too small to find the scale of {schema.task.label!r}. Give its range in"
@@ -214,6 +214,7 @@ def with_held_out_budget(plan: Plan, schema: Schema) -> Plan:
         budget=plan.budget,
         earlier=earlier.by_round(),
     )
+    # A share of that many units has a standard error of at most 0.5 over their root.
     harmless_error = _HARMLESS_BESIDE_SAMPLING * 0.5 / math.sqrt(units) / _FINER_IN_DETAIL
     noise = _raised(least, harmless_error / _error_per_noise(plan, 1, units))
     return _with_evaluation(plan, schema, NoisyCounts(noise), units)

@@ -12,11 +12,11 @@ from fldp_audit.common.arrays import Floats
 from fldp_audit.privacy.plan import Cover, Plan
 from fldp_audit.study import Observer
 
-_STEPS = 1000  # in a factor of 1, to which each is rounded down
+_THOUSANDTHS = 1000  # each factor is rounded down to these
 
 
 def _rounded(factor: float) -> float:
-    return max(math.floor(factor * _STEPS * (1 - 1e-12)) / _STEPS, 1.0)
+    return max(math.floor(factor * _THOUSANDTHS * (1 - 1e-12)) / _THOUSANDTHS, 1.0)
 
 
 def _in_one_sum(stds: Floats, colluders: int) -> Floats:

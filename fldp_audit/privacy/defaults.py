@@ -21,9 +21,8 @@ class TrainingDefaults:
     plain_learning_rate: float  # for gradients that are not clipped
     max_adam_rate: float = 0.1
     clip_norm: float = 1.0  # of a record's gradient
-    local_steps: int = (
-        2  # averaging often lets the clients' noise cancel before it leads them apart
-    )
+    # Averaging often lets the clients' noise cancel before it leads their models apart.
+    local_steps: int = 2
     input_norm: float | None = None  # to which centred inputs are scaled
     may_bend: bool = False
     server_momentum: float = 0.0
@@ -54,21 +53,24 @@ _NETWORK = TrainingDefaults(
     max_adam_rate=0.01,
 )
 _MOST_NARROW_INPUTS = 200
+_STEPS_FOR_ENCODED_IMAGES = 400
 MAX_DELTA = 1e-5
 
 
 LINEAR_MODELS = "logreg", "linear"
-_INPUT_NORM = (
-    2.5  # so that the bias, whose input is 1, takes little of the clip norm and still learns
-)
+# With this norm the bias, whose input is 1, takes little of the clip norm and still learns.
+_INPUT_NORM = 2.5
 _SERVER_MOMENTUM = 0.8
 # The deviation that noise may add to a record's score. Many classes lie further apart than two.
 _SCORE_NOISE, _SCORE_NOISE_OF_MANY_CLASSES = 0.85, 1.2
 # The share of the inputs' variance that one direction may have. Arrays spread theirs over many.
 _STEEPEST_OF_COLUMNS, _STEEPEST_OF_ARRAYS = 0.75, 0.15
-_CLIPPED_HARD = 0.37  # as an error that is left unclipped
+# The largest error, as the norm of the loss's gradient at a record's outputs, that is not clipped.
+_CLIPPED_HARD = 0.37
+_UNCLIPPED_IN_REGRESSION, _UNCLIPPED_IN_SURVIVAL = 1.2, 0.7
+_UNCLIPPED_OF_TWO_CLASSES, _UNCLIPPED_OF_MANY = 0.9, 0.6  # as shares of the most possible, √2
 # Units times ε over the root of the noise shares. Below the first, no risk can be calibrated anyway.
-_SCANT, _AMPLE = 200, 1500
+_WEAK_SIGNAL, _STRONG_SIGNAL = 200, 1500
 
 
 def default_model(schema: Schema) -> str:
@@ -79,15 +81,17 @@ def _unclipped_error(schema: Schema, privacy: PrivacyOptions, *, is_array: bool)
     """Clipping the errors of a rare class lowers every predicted risk, but not clipping costs noise."""
     task = schema.task
     if not isinstance(task, Classification):
-        return 1.2 if isinstance(task, Regression) else 0.7
+        return _UNCLIPPED_IN_REGRESSION if isinstance(task, Regression) else _UNCLIPPED_IN_SURVIVAL
     if is_array and task.outputs > 2:
         return _CLIPPED_HARD
     shares = len(schema.clients) if privacy.trust == "local" else 1
-    strength = (
+    signal = (
         sum(e.units for e in schema.clients) * (privacy.epsilon or math.inf) / math.sqrt(shares)
     )
-    largest = math.sqrt(2) * (0.9 if task.outputs == 2 else 0.6)
-    return float(np.interp(strength, (_SCANT, _AMPLE), (_CLIPPED_HARD, largest)))
+    largest = math.sqrt(2) * (
+        _UNCLIPPED_OF_TWO_CLASSES if task.outputs == 2 else _UNCLIPPED_OF_MANY
+    )
+    return float(np.interp(signal, (_WEAK_SIGNAL, _STRONG_SIGNAL), (_CLIPPED_HARD, largest)))
 
 
 def _centred_linear(schema: Schema, privacy: PrivacyOptions) -> TrainingDefaults:
@@ -100,9 +104,10 @@ def _centred_linear(schema: Schema, privacy: PrivacyOptions) -> TrainingDefaults
     error = _unclipped_error(schema, privacy, is_array=is_array)
     clip_norm = float(f"{error * math.hypot(_INPUT_NORM, 1):.2g}")
     score_noise = _SCORE_NOISE_OF_MANY_CLASSES if outputs > 2 else _SCORE_NOISE
+    plain = _WIDE_LINEAR if is_wide else _LINEAR
     return TrainingDefaults(
         full_batch_up_to=1024 if is_wide else 8192,
-        min_steps=400 if schema.encoder else 200 if is_wide else 60,
+        min_steps=_STEPS_FOR_ENCODED_IMAGES if schema.encoder else plain.min_steps,
         max_step_length=stable_rate * clip_norm,
         max_final_noise_std=score_noise / _INPUT_NORM / math.sqrt(min(outputs, 2)),
         plain_learning_rate=float(f"{stable_rate / 2:.2g}"),

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fldp_audit.accountants import Budget, Event, Gaussian, Neighbours, Setting, TradeOff, spend
+from fldp_audit.accountants.neighbours import ZERO_OUT
 from fldp_audit.accountants.tradeoff import GaussianFit
 from fldp_audit.common.arrays import Floats
 from fldp_audit.common.errors import Refusal
@@ -19,7 +20,6 @@ from fldp_audit.privacy.plan import Cover, Plan, Purpose, Tuning
 from fldp_audit.privacy.spending import (
     IN_ORDER,
     SWAP,
-    ZERO_OUT,
     Account,
     Charge,
     Spending,
@@ -31,7 +31,7 @@ from fldp_audit.privacy.units import UNITS
 from fldp_audit.study import OBSERVERS, Observer, UnitName
 
 _MOST_CURVES = 60  # each takes some 20 ms
-_WITNESSED_CURVES = 8
+_WITNESSED_CURVES = 8  # merging into so few only makes the witness a little less keen
 SLACK = 1e-10  # by which a Gaussian curve may fall short of the one that it covers
 
 
@@ -102,15 +102,17 @@ class Ledger:
                 accounts.append(Account(client.name, trained, spent.only("earlier", "evaluation")))
         if plan.counts_turns:
             accounts = _with_other_sites(accounts, plan.sites_per_person)
-        method = plan.delta, plan.accountant, plan.budget, plan.witness_delta
         return cls(
-            tuple(accounts),
-            plan.unit,
-            plan.trusted,
-            *method,
+            accounts=tuple(accounts),
+            unit=plan.unit,
+            trusted=plan.trusted,
+            delta=plan.delta,
+            accountant=plan.accountant,
+            budget=plan.budget,
+            witness_delta=plan.witness_delta,
             earlier_delta=others.delta if others else 0.0,
             cover=plan.cover,
-            selection=plan.tuning if plan.tuning and plan.tuning.mean_trials else None,
+            selection=plan.tuning if plan.is_selected else None,
             witness_covers_swaps=plan.witness_covers_swaps,
         )
 

@@ -32,9 +32,8 @@ class ServerOptimiser:
 
     name: OptimizerName = "sgd"
     momentum: float = 0.0
-    average_last: float = (
-        0.0  # the share of the rounds whose models are averaged into the released one
-    )
+    # The share of the rounds whose models are averaged into the released one.
+    average_last: float = 0.0
 
     def averaged_rounds(self, rounds: int) -> int:
         return max(math.ceil(self.average_last * rounds), 1)
@@ -43,17 +42,13 @@ class ServerOptimiser:
         """How much each round's update counts in the released model. For Adam this is only a guide."""
         kept = step_gains(rounds, self.momentum) * (1 - self.momentum if self.name == "adam" else 1)
         # The gains in the model after round t are the last t + 1 of these.
-        from_here_on, count = (
-            np.append(np.cumsum(kept[::-1])[::-1], np.zeros(rounds)),
-            self.averaged_rounds(rounds),
-        )
+        from_here_on = np.append(np.cumsum(kept[::-1])[::-1], np.zeros(rounds))
+        count = self.averaged_rounds(rounds)
         return np.asarray((from_here_on[:rounds] - from_here_on[count : count + rounds]) / count)
 
     def describe(self) -> str:
         method = "Adam" if self.name == "adam" else "SGD"
-        released = (
-            f" The released model is the mean of the last {self.average_last:.0%} of the rounds'."
-        )
-        return f"The server steps by {method} with momentum {self.momentum:g}." + released * bool(
-            self.average_last
-        )
+        text = f"The server steps by {method} with momentum {self.momentum:g}."
+        if self.average_last:
+            text += f" The released model is the mean of the last {self.average_last:.0%} of the rounds'."
+        return text

@@ -85,9 +85,8 @@ class Plan:
     server_learning_rate: float = 1.0
     server_noise_multiplier: float = 0.0
     sites_per_person: int = 1
-    counts_turns: bool = (
-        False  # a person pays for their sites' turns, and not for all in each round
-    )
+    # Whether a person pays for their own sites' turns, and not for all their sites in each round.
+    counts_turns: bool = False
     preprocessing: NoisyCounts | None = None
     evaluation: NoisyCounts | None = None
     server: ServerOptimiser | None = added(None)  # None adds each averaged update, and no more
@@ -107,11 +106,14 @@ class Plan:
     budget: Budget = "whole-run"
 
     @property
+    def is_selected(self) -> bool:
+        """Whether the run is the best of a secret number of trials."""
+        return bool(self.tuning and self.tuning.mean_trials)
+
+    @property
     def other_runs(self) -> Earlier | Tuning | None:
         """Those that the guarantee includes, as one Gaussian mechanism. Tuning starts from no earlier run."""
-        return self.earlier or (
-            self.tuning if self.tuning and not self.tuning.mean_trials else None
-        )
+        return self.earlier or (None if self.is_selected else self.tuning)
 
     @property
     def mechanism_delta(self) -> float:
@@ -120,9 +122,7 @@ class Plan:
     @property
     def trusted(self) -> tuple[Observer, ...]:
         """Private selection hides the trials only from those who took no part in them."""
-        return (
-            ("server", "client") if self.tuning and self.tuning.mean_trials else self.trust.trusted
-        )
+        return ("server", "client") if self.is_selected else self.trust.trusted
 
     def describe_trust(self, *, is_real: bool) -> str:
         if "client" in self.trusted:
@@ -131,11 +131,9 @@ class Plan:
 
     def with_clip_norm(self, clip_norm: float | None) -> "Plan":
         """All noise is in clip norms, so the events stay the same."""
-        return (
-            replace(self, mechanism=replace(self.mechanism, clip_norm=clip_norm))
-            if clip_norm and self.mechanism.clip_norm
-            else self
-        )
+        if not (clip_norm and self.mechanism.clip_norm):
+            return self
+        return replace(self, mechanism=replace(self.mechanism, clip_norm=clip_norm))
 
     @property
     def everyone(self) -> range:
@@ -178,8 +176,8 @@ class Plan:
         """What a round reveals about one unit of each client, to any observer who is not trusted."""
         events: list[Event] = []
         for client in self.clients:
-            added = Noise(client.noise_multiplier, self.server_noise_multiplier)
-            counted = self.trust.counted_noise(added, self.clients_per_round) / self.noise_split
+            noise = Noise(client.noise_multiplier, self.server_noise_multiplier)
+            counted = self.trust.counted_noise(noise, self.clients_per_round) / self.noise_split
             event = self.mechanism.event(client, counted, self.client_sample_rate)
             events.append(replace(event, steps=event.steps * self._sites_a_round))
         return events

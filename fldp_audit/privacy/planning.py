@@ -26,7 +26,7 @@ from fldp_audit.study import PrivacyOptions, TrainingOptions
 MAX_CLIENT_ROUNDS = 20_000_000
 
 _WITNESS_FRACTION, _MOST_WITNESS_DELTA = 1e-7, 1e-12
-_SWINGS = 8  # times the memory of its momentum, which a run needs in order to settle
+_SETTLING_TIME = 8  # times the memory of its momentum, which a run needs in order to settle
 _MOST_SPENT_EARLIER = 0.98  # of the budget
 _SCHEDULE_STREAM = 1  # of the public generator; dropouts use another
 
@@ -48,12 +48,12 @@ def _delta(privacy: PrivacyOptions, trust: TrustModel, schema: Schema) -> float:
     return privacy.delta or default
 
 
-def _schedule(clients: int, cohort: int, rounds: int, seed: int) -> tuple[tuple[int, ...], ...]:
+def _schedule(clients: int, per_round: int, rounds: int, seed: int) -> tuple[tuple[int, ...], ...]:
     """Random, but even. It is public, so no guarantee is amplified by it."""
     random, turns = np.random.default_rng([seed, _SCHEDULE_STREAM]), np.zeros(clients)
     schedule = []
     for _ in range(rounds):
-        chosen = np.sort(np.argpartition(turns + random.random(clients), cohort - 1)[:cohort])
+        chosen = np.sort(np.argpartition(turns + random.random(clients), per_round - 1)[:per_round])
         turns[chosen] += 1
         schedule.append(tuple(chosen.tolist()))
     return tuple(schedule)
@@ -66,7 +66,7 @@ def _server_optimiser(
     if momentum is None:
         # The usual momentum goes with the usual steps, and one is enough.
         is_usual = not (is_whole_site or training.momentum or training.server_learning_rate)
-        usual = round(max(min(defaults.server_momentum, 1 - _SWINGS / rounds), 0), 2)
+        usual = round(max(min(defaults.server_momentum, 1 - _SETTLING_TIME / rounds), 0), 2)
         momentum = usual if is_usual and training.optimizer == "sgd" else 0.0
         momentum = ADAM_MOMENTUM if training.server_optimizer == "adam" else momentum
     average_last = defaults.average_last if training.average_last is None else training.average_last
@@ -89,16 +89,16 @@ def _outline(
     mechanism, (clients, rounds) = mechanism_for(unit).outline(
         training, privacy, trust, schema, defaults
     )
-    rounds, cohort = training.rounds or rounds, training.clients_per_round or len(clients)
-    if cohort > len(clients):
-        raise Refusal(f"--clients-per-round is {cohort}, but there are {len(clients)} clients.")
+    rounds, per_round = training.rounds or rounds, training.clients_per_round or len(clients)
+    if per_round > len(clients):
+        raise Refusal(f"--clients-per-round is {per_round}, but there are {len(clients)} clients.")
     if rounds * len(clients) > MAX_CLIENT_ROUNDS:
         raise Refusal(
             f"Rounds times clients is {rounds * len(clients):,}; the limit is"
             f" {MAX_CLIENT_ROUNDS:,}."
         )
     in_secret = trust.hides_participants and unit.is_whole_site
-    scheduled = cohort < len(clients) and not in_secret
+    scheduled = per_round < len(clients) and not in_secret
     delta = _delta(privacy, trust, schema)
     return Plan(
         trust=trust,
@@ -106,8 +106,8 @@ def _outline(
         mechanism=mechanism,
         clients=clients,
         rounds=rounds,
-        schedule=_schedule(len(clients), cohort, rounds, seed) if scheduled else None,
-        client_sample_rate=cohort / len(clients) if in_secret else 1.0,
+        schedule=_schedule(len(clients), per_round, rounds, seed) if scheduled else None,
+        client_sample_rate=per_round / len(clients) if in_secret else 1.0,
         seed=seed,
         server_learning_rate=training.server_learning_rate or 1.0,
         server=_server_optimiser(training, defaults, rounds, is_whole_site=unit.is_whole_site),
@@ -222,7 +222,7 @@ def make_plan(
         raise Refusal("--stop-at-epsilon goes with --noise-multiplier.")
     if privacy.clip_quantile and not privacy.makes_claim:
         raise Refusal("--clip-quantile goes with a run that has noise.")
-    get_accountant(privacy.accountant)
+    get_accountant(privacy.accountant)  # refuses an unknown name
     # A clip norm that adapts is only a first guess, and so does not set the learning rates.
     usual = replace(privacy, clip_norm=None) if privacy.clip_quantile else privacy
     plan = _outline(training, usual, schema, defaults, seed, earlier)
@@ -242,20 +242,14 @@ def make_plan(
         if privacy.stop_at_epsilon:
             plan = _cut_to_budget(plan, privacy.stop_at_epsilon)
     mechanism, server_rate = plan.mechanism.tuned(training, _final_noise_std(plan), defaults)
-    if (
-        plan.clipping and not training.server_learning_rate
-    ):  # updates then keep about their own length
-        server_rate = min(server_rate, 1.0)
+    if plan.clipping and not training.server_learning_rate:
+        server_rate = min(server_rate, 1.0)  # updates then keep about their own length
     if plan.server and plan.server.name == "adam" and not training.server_learning_rate:
         server_rate = _adam_rate(plan.server, plan.rounds, defaults)
     if plan.centring and plan.centring.norm:
         knots = counts_planning.useful_knots(plan, schema) if defaults.may_bend else 0
-        plan = replace(
-            plan,
-            centring=replace(
-                plan.centring, knots=knots if training.knots is None else training.knots
-            ),
-        )
+        knots = knots if training.knots is None else training.knots
+        plan = replace(plan, centring=replace(plan.centring, knots=knots))
     elif training.knots:
         raise Refusal("--knots goes with inputs that this run centres. Give --centre-inputs yes.")
     # The noise was set for a run that loses no round.

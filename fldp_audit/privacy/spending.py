@@ -19,10 +19,11 @@ from fldp_audit.accountants import (
 )
 from fldp_audit.accountants.budgets import Rounds
 from fldp_audit.accountants.limits import MAX_NOISE
+from fldp_audit.accountants.neighbours import ZERO_OUT
 from fldp_audit.common.errors import Refusal
 from fldp_audit.privacy.plan import Purpose
 
-ZERO_OUT, SWAP = Neighbours(), Neighbours("replace")
+SWAP = Neighbours("replace")
 
 TaggedEvent = Annotated[Event, Discriminator("type")]
 # How often each client paid each event, by its number and the purpose.
@@ -94,12 +95,8 @@ class Spending:
             event, factor = charge.event, training if charge.purpose == "training" else counts
             if charge.purpose == "earlier" or not isinstance(event, Gaussian | SampledGaussian):
                 return charge
-            return replace(
-                charge,
-                event=replace(
-                    event, noise_multiplier=min(event.noise_multiplier * factor, MAX_NOISE)
-                ),
-            )
+            noise = min(event.noise_multiplier * factor, MAX_NOISE)
+            return replace(charge, event=replace(event, noise_multiplier=noise))
 
         return Spending(tuple(map(noisier, self.charges)))
 

@@ -44,7 +44,7 @@ def share_budget(
     plans_at = cache(plans_at)
     count = len(plans_at(total))
 
-    def largest(*, selects: bool, guess: float) -> TrialBudget | None:
+    def largest_budget(*, selects: bool, guess: float) -> TrialBudget | None:
         def stated(inverse: float) -> float:
             plans = plans_at(1 / inverse)
             pairs = zip(plans, _tunings(plans, selects=selects), strict=True)
@@ -67,9 +67,9 @@ def share_budget(
             else None
         )
 
-    options = [largest(selects=False, guess=total / math.sqrt(count))]
+    options = [largest_budget(selects=False, guess=total / math.sqrt(count))]
     if may_select and count > 1:
-        options.append(largest(selects=True, guess=total / 2))
+        options.append(largest_budget(selects=True, guess=total / 2))
     if not any(options):
         raise Refusal(f"A total ε of {total:g} is too small for {count} settings.")
     return max(filter(None, options), key=lambda each: each.epsilon)

@@ -3,18 +3,17 @@
 from functools import lru_cache
 
 from fldp_audit.accountants import Gaussian, Neighbours, TradeOff
+from fldp_audit.accountants.neighbours import ZERO_OUT
 from fldp_audit.accountants.selection import Selection
 from fldp_audit.privacy.plan import Tuning
-from fldp_audit.privacy.spending import ZERO_OUT
 
 
 @lru_cache(maxsize=16)
 def _one_trial(tuning: Tuning, neighbours: Neighbours) -> tuple[Selection, TradeOff]:
     assert tuning.mean_trials
     curve = TradeOff.of([Gaussian(1 / tuning.mu)], neighbours=neighbours)
-    return Selection(tuning.mean_trials), TradeOff(
-        curve.epsilons, (curve.deltas + tuning.delta).clip(max=1)
-    )
+    deltas = (curve.deltas + tuning.delta).clip(max=1)
+    return Selection(tuning.mean_trials), TradeOff(curve.epsilons, deltas)
 
 
 def selected_curve(tuning: Tuning, neighbours: Neighbours = ZERO_OUT) -> TradeOff:

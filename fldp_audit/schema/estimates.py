@@ -56,4 +56,5 @@ def estimate_share(hits: float, misses: float, units: float, noise_std: float = 
         (_lower_limit(hits, trials, noise_std), 1 - _lower_limit(misses, trials, noise_std))
     )
     seen = max(hits, 0) + max(misses, 0)
-    return Estimate(min(max(max(hits, 0) / seen if seen else 0.5, low), high), low, high)
+    share = max(hits, 0) / seen if seen else 0.5
+    return Estimate(min(max(share, low), high), low, high)

@@ -62,7 +62,8 @@ class Task(ABC):
 
     def made_up_labels(self, numbers: "Tensor") -> "Tensor":
         """One for each of these whole numbers, such that a model which is near zero has a gradient."""
-        return (1 + numbers % 3) * (1 - 2 * (numbers % 2)) / 2
+        sizes, signs = (1 + numbers % 3) / 2, 1 - 2 * (numbers % 2)
+        return sizes * signs
 
     def for_own_loss(self, labels: "Tensor") -> "Tensor":
         """The labels as a user's loss gets them."""

@@ -54,7 +54,7 @@ class Breakdown:
     @property
     def bins_a_site(self) -> int:
         """Of the leading bins, how many only each one site fills, and so alone adds noise to."""
-        return self._tallies.size * self._is_apart
+        return self._tallies.size if self._is_apart else 0
 
     def noised_by(self, bins: int, decoys: int) -> Indices:
         """The one site that adds noise to each bin and decoy, or -1. Half the decoys show such noise."""
@@ -74,7 +74,9 @@ class Breakdown:
         groups: Mapping[str, Indices],
     ) -> Floats:
         """Guarantee: a row adds a vector no longer than its weight, since it is in one part of each table."""
-        parts = [sites] * self._by_site + [0 * sites] * (not self._is_apart)
+        parts = [sites] if self._by_site else []
+        if not self._is_apart:
+            parts.append(np.zeros_like(sites))  # the table for all rows has one part
         parts += [groups[table.by] % len(table.names) for table in self._tables[len(parts) :]]
         totals = [np.zeros((len(table.names), self._tallies.size)) for table in self._tables]
         for rows in (slice(at, at + _ROWS_AT_ONCE) for at in range(0, len(labels), _ROWS_AT_ONCE)):
@@ -90,7 +92,7 @@ class Breakdown:
         ends = np.cumsum([len(table.names) for table in self._tables])
         tables = np.split(np.reshape(noisy, (ends[-1], size)) / self._scale, ends[:-1])
         places = np.array([client.held_out for client in schema.clients]) / schema.sites_per_person
-        whole = tables[0].sum(axis=0) if self._is_apart else tables[self._by_site][0]
+        whole = tables[0].sum(axis=0) if self._is_apart else tables[1 if self._by_site else 0][0]
         yield Scores(
             "", "All", places.sum(), self._tallies.estimates(whole, places.sum(), noise_std)
         )
@@ -99,12 +101,7 @@ class Breakdown:
             std = own_noise_std if is_by_site and self._is_apart else noise_std
             for place, counts in enumerate(parts if table.by else []):
                 units = places[place] if is_by_site else self._tallies.units_in(counts)
-                if units >= 1 and (
-                    is_by_site or units > _CLEAR * std * math.sqrt(self._tallies.blocks[0][0])
-                ):
-                    yield Scores(
-                        table.by,
-                        table.names[place],
-                        float(units),
-                        self._tallies.estimates(counts, units, std),
-                    )
+                least = 0 if is_by_site else _CLEAR * std * math.sqrt(self._tallies.blocks[0].size)
+                if units >= 1 and units > least:
+                    metrics = self._tallies.estimates(counts, units, std)
+                    yield Scores(table.by, table.names[place], float(units), metrics)

@@ -54,13 +54,15 @@ def _in_own_units(
     return [task.label], weights * unit, bias * unit + at_zero
 
 
+def _as_date(days: float) -> str:
+    """An estimated range may reach beyond the years that Python's dates have."""
+    return str(date(1970, 1, 1) + timedelta(np.clip(days, -7e5, 2e6)))
+
+
 def _of_number(code: ColumnCode, weights: Floats) -> Terms:
     """The intercept takes what the column's first stretch would give at 0."""
-    step, at_zero, at_middle = (
-        "day" if code.kind == "date" else "unit",
-        0 * weights[0],
-        0 * weights[0],
-    )
+    step = "day" if code.kind == "date" else "unit"
+    at_zero = at_middle = np.zeros_like(weights[0])
     if code.kind == "yes/no":
         at_zero = -weights[0]
         yield "yes", 2 * weights[0]
@@ -71,15 +73,10 @@ def _of_number(code: ColumnCode, weights: Floats) -> Terms:
         places, scaled = np.linspace(*code.range, points), np.linspace(-REACH, REACH, points)
         heights = scaled[:, None] * weights[0] + (weights[-code.knots :] if code.knots else 0)
         slopes = np.diff(heights, axis=0) / np.diff(places)[:, None]
-        at_zero, at_middle = (
-            heights[0] - slopes[0] * places[0],
-            (heights[(points - 1) // 2] + heights[points // 2]) / 2,
-        )
+        at_zero = heights[0] - slopes[0] * places[0]
+        at_middle = (heights[(points - 1) // 2] + heights[points // 2]) / 2
         for stretch, slope in zip(pairwise(places), slopes, strict=True):
-            low, high = (
-                date(1970, 1, 1) + timedelta(np.clip(e, -7e5, 2e6)) if step == "day" else f"{e:.4g}"
-                for e in stretch
-            )
+            low, high = map(_as_date if code.kind == "date" else "{:.4g}".format, stretch)
             yield f"per {step}, from {low} to {high}", slope
     yield "missing", at_middle + (weights[1] if code.flags_missing else 0) - at_zero
     yield INTERCEPT, at_zero

@@ -14,7 +14,7 @@ from fldp_audit.scoring.metrics import Scores, metric_of
 
 _CALIBRATION_BINS = 10
 _RESAMPLES, _RESAMPLED_VALUES = 100, 4000
-_Z = 1.96
+_Z = 1.96  # deviations on each side of a 95% interval
 _MOST_GROUPS = 50  # of one kind, the largest first
 
 # Each row's place among some names, or -1, and those names.
@@ -39,7 +39,8 @@ def concordance(risks: Floats, times: Floats, is_event: np.ndarray) -> float:
     # A lower rank has the same leading bits, and then a 0 where this one has a 1.
     leading = (rank >> bit for bit in range(int(rank.max()).bit_length()))
     lower = sum(pairs(each - 1, each, each % 2 == 1) for each in leading)
-    known = pairs(0 * rank, 0 * rank, is_event)
+    any_rank = np.zeros_like(rank)
+    known = pairs(any_rank, any_rank, is_event)
     return (lower + pairs(rank, rank, is_event) / 2) / known if known else math.nan
 
 
@@ -59,14 +60,10 @@ def _calibration_error(chances: Floats, is_true: np.ndarray) -> float:
 def _of_classes(outputs: Floats, labels: Indices) -> dict[str, float]:
     """With two classes the second is the positive one. With more, each is in turn, and they are averaged."""
     is_binary, counts = outputs.shape[1] == 2, np.bincount(labels, minlength=outputs.shape[1])
-    has_failed, outputs = (
-        np.isnan(outputs).any(axis=1),
-        np.nan_to_num(outputs, posinf=1e30, neginf=-1e30),
-    )
-    log_chances, is_right = (
-        special.log_softmax(outputs, axis=1),
-        (outputs.argmax(axis=1) == labels) & ~has_failed,
-    )
+    has_failed = np.isnan(outputs).any(axis=1)
+    outputs = np.nan_to_num(outputs, posinf=1e30, neginf=-1e30)
+    log_chances = special.log_softmax(outputs, axis=1)
+    is_right = (outputs.argmax(axis=1) == labels) & ~has_failed
     scored = [k for k in ([1] if is_binary else range(len(counts))) if counts[k]]
     metrics = {"accuracy": is_right.mean(), "trivial_accuracy": counts.max() / len(labels)}
     if scored:
@@ -81,16 +78,13 @@ def _of_classes(outputs: Floats, labels: Indices) -> dict[str, float]:
     chances = np.exp(log_chances[:, 1] if is_binary else log_chances.max(axis=1))
     if is_binary:
         metrics |= {"mean_risk": chances.mean(), "event_rate": labels.mean()}
-    return metrics | {
-        "calibration_error": _calibration_error(chances, labels if is_binary else is_right)
-    }
+    metrics["calibration_error"] = _calibration_error(chances, labels if is_binary else is_right)
+    return metrics
 
 
 def _of_numbers(predicted: Floats, labels: Floats, unit: float) -> dict[str, float]:
-    errors, deviations = (
-        np.nan_to_num(predicted, posinf=1e30, neginf=-1e30) - labels,
-        labels - labels.mean(),
-    )
+    errors = np.nan_to_num(predicted, posinf=1e30, neginf=-1e30) - labels
+    deviations = labels - labels.mean()
     return {
         "r2": 1 - (errors @ errors) / (deviations @ deviations),
         "mae": unit * np.abs(errors).mean(),
@@ -135,10 +129,8 @@ def _with_intervals(
     samples = [measure(random.integers(rows, size=size)) for _ in range(repeats)]
     estimates = {}
     for name, value in measure(np.arange(rows)).items():
-        (lowest, highest), seen = (
-            metric_of(name).limits,
-            [each[name] for each in samples if name in each],
-        )
+        lowest, highest = metric_of(name).limits
+        seen = [each[name] for each in samples if name in each]
         reach = _Z * float(np.std(seen or [0, 1])) * math.sqrt(size / rows)
         estimates[name] = Estimate(
             value, min(max(value - reach, lowest), value), min(value + reach, highest)
@@ -167,9 +159,5 @@ def scorecard(
         for part in np.sort(np.argsort(-sizes, kind="stable")[:_MOST_GROUPS]):
             if sizes[part]:
                 found = measure(np.flatnonzero(part_of == part))
-                yield Scores(
-                    by,
-                    names[part],
-                    int(sizes[part]),
-                    {k: Estimate(v, v, v) for k, v in found.items()},
-                )
+                metrics = {name: Estimate(each, each, each) for name, each in found.items()}
+                yield Scores(by, names[part], int(sizes[part]), metrics)

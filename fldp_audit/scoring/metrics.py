@@ -17,13 +17,9 @@ class Metric:
     def show(self, value: float | None) -> str:
         if value is None or self.is_share:
             return percent(value)
-        return (
-            f"{value:,.0f}"
-            if abs(value) >= 1000
-            else f"{value:#.3g}"
-            if abs(value) > 1
-            else f"{value:.3f}"
-        )
+        if abs(value) >= 1000:
+            return f"{value:,.0f}"
+        return f"{value:#.3g}" if abs(value) > 1 else f"{value:.3f}"
 
     def show_interval(self, estimate: Estimate) -> str:
         if self.is_share:
@@ -65,8 +61,5 @@ class Scores:
     def trivial(self, name: str) -> float | None:
         if name == "mean_risk":
             return self.value("event_rate")
-        return (
-            self.value(f"trivial_{name}")
-            if METRICS[name].trivial is None
-            else METRICS[name].trivial
-        )
+        fixed = METRICS[name].trivial
+        return self.value(f"trivial_{name}") if fixed is None else fixed

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from fldp_audit.presentation.blocks import Table
-from fldp_audit.scoring.metrics import METRICS, Scores
+from fldp_audit.scoring.metrics import METRICS, Scores, metric_of
 
 _BY_PART = "auroc", "accuracy", "recall", "mean_risk", "event_rate", "r2", "mae", "c_index"
 _MOST_PARTS = 40
@@ -36,32 +36,18 @@ def parts_table(
     names = [name for name in _BY_PART if any(name in each.metrics for each in parts)]
     if with_intervals:
         names = [name for name in names if name not in ("mean_risk", "event_rate")]
-    trivial = "mae" if "mae" in names else "accuracy" if "accuracy" in names else None
+    titles = [METRICS[name].title for name in names]
+    if baseline := next((name for name in ("mae", "accuracy") if name in names), None):
+        names.append(f"trivial_{baseline}")
+        titles.append(f"Trivial {METRICS[baseline].title.lower()}")
 
-    def cell(part: Scores, name: str, shown_as: str) -> str:
-        metric, estimate = METRICS[shown_as], part.metrics.get(name)
-        return (
-            metric.show_interval(estimate)
-            if estimate and with_intervals
-            else metric.show(part.value(name))
-        )
+    def cell(part: Scores, name: str) -> str:
+        if with_intervals and name in part.metrics:
+            return metric_of(name).show_interval(part.metrics[name])
+        return metric_of(name).show(part.value(name))
 
     rows = [
-        [
-            f"{each.by}: {each.name}",
-            f"{each.size:,.0f}",
-            *(cell(each, name, name) for name in names),
-            *([cell(each, f"trivial_{trivial}", trivial)] if trivial else []),
-        ]
+        [f"{each.by}: {each.name}", f"{each.size:,.0f}", *(cell(each, name) for name in names)]
         for each in parts
     ]
-    titles = [METRICS[name].title for name in names]
-    return Table(
-        [
-            "Part",
-            size,
-            *titles,
-            *([f"Trivial {METRICS[trivial].title.lower()}"] if trivial else []),
-        ],
-        rows,
-    )
+    return Table(["Part", size, *titles], rows)

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
@@ -13,14 +14,16 @@ from fldp_audit.schema.estimates import Estimate, estimate_share
 from fldp_audit.scoring import curves
 from fldp_audit.scoring.metrics import metric_of
 
-_DRAWS = 400
+_DRAWS = 400  # of the counts, for an interval
+_LEAST_FINITE_SHARE = 0.9  # of those draws, or the noise is taken to hide the metric
 _CLEAR = 1.5  # deviations of the noise, by which a count must exceed 0 to be divided by
 _MOST_CLASSES_RANKED, _MOST_CLASSES_COUNTED = 10, 30
+# The knots of a class's risk, between those at 0 and 1.
 _LOG_ODDS_FROM_BASE_RATE = np.array([-1.8, -0.6, 0.3, 1.2, 2.4])
-_ERRORS = np.array(
-    [0, 0.5, 1, 1.7, 2.5, 4]
-)  # in the label's deviations; larger ones count as the last
+# The knots of a regression, in the label's deviations. Whatever lies beyond counts as the last.
+_ERRORS = np.array([0, 0.5, 1, 1.7, 2.5, 4])
 _VALUES = np.array([-4, -2, -1, -0.3, 0.3, 1, 2, 4])
+# The bands of survival: in mean times, and in log hazards from the intercept.
 _TIME_EDGES, _RISK_EDGES = np.array([0.5, 1.3]), np.array([-0.3, 0.3])
 
 
@@ -34,10 +37,15 @@ def _one_hot(places: np.ndarray, size: int) -> Floats:
     return np.asarray(np.eye(size)[places.astype(np.int64)])
 
 
-class Tallies(ABC):
-    """Several histograms end to end. `blocks` has each one's size and the share of the squared norm."""
+class Block(NamedTuple):
+    size: int
+    share: float  # of a record's squared norm
 
-    blocks: list[tuple[int, float]]
+
+class Tallies(ABC):
+    """Several histograms end to end, with a block for each."""
+
+    blocks: list[Block]
 
     @property
     def size(self) -> int:
@@ -75,9 +83,8 @@ class Tallies(ABC):
         """The intervals come from counts that are drawn again, as both sampling and noise would vary them."""
         counts, stds = noisy / self._scales, noise_std / self._scales
         spread = np.sqrt(np.maximum(counts, 1) + stds**2)
-        draws = np.random.RandomState(0).standard_normal(
-            (_DRAWS, self.size)
-        )  # a stream that never changes
+        # NumPy never changes this stream, so a report can be checked again later.
+        draws = np.random.RandomState(0).standard_normal((_DRAWS, self.size))
         draws[0] = 0
         with np.errstate(all="ignore"):
             found = self._metrics(
@@ -86,9 +93,10 @@ class Tallies(ABC):
         estimates = {}
         for name, values in found.items():
             values = np.atleast_2d(np.clip(values, *metric_of(name).limits))
-            if np.isfinite(values).mean() > 0.9 and np.isfinite(
-                value := float(values[:, 0].mean())
-            ):
+            if np.isfinite(values).mean() <= _LEAST_FINITE_SHARE:
+                continue
+            value = float(values[:, 0].mean())
+            if math.isfinite(value):
                 low, high = np.nanquantile(values, [0.025, 0.975], axis=1)
                 estimates[name] = Estimate(
                     value, min(float(low.min()), value), max(float(high.max()), value)
@@ -106,14 +114,14 @@ class _ClassTallies(Tallies):
 
     def __init__(self, classes: int, intercepts: tuple[float, ...], *, in_detail: bool) -> None:
         self._classes, self._scored = classes, [1] if classes == 2 else list(range(classes))
-        self.blocks = [(2, 0.25)]
+        self.blocks = [Block(2, share=0.25)]
         if in_detail and classes <= _MOST_CLASSES_COUNTED:
-            self.blocks.append((2 * classes, 0.15))
+            self.blocks.append(Block(2 * classes, share=0.15))
         if in_detail and classes <= _MOST_CLASSES_RANKED:
             base = special.logit(special.softmax(intercepts or np.zeros(classes)))[self._scored]
             inner = special.expit(base[:, None] + _LOG_ODDS_FROM_BASE_RATE)
             self._knots = np.pad(inner, [(0, 0), (1, 1)], constant_values=[(0, 0), (0, 1)])
-            self.blocks.append((2 * self._knots.size, 0.6))
+            self.blocks.append(Block(2 * self._knots.size, share=0.6))
 
     def _histograms(self, outputs: Floats, labels: np.ndarray) -> Iterator[Floats]:
         is_wrong = (outputs.argmax(axis=1) != labels) | np.isnan(outputs).any(axis=1)
@@ -150,9 +158,8 @@ class _ClassTallies(Tallies):
                 metrics["auroc"] = curves.auroc(*sides).mean(axis=1)
                 readings = [curves.average_precision(sides[0], sides[1], tied) for tied in (1, 0.2)]
                 metrics["average_precision"] = np.mean(readings, axis=2)
-                metrics["trivial_average_precision"] = (sizes / sizes.sum(1, keepdims=True))[
-                    :, self._scored
-                ].mean(1)
+                rates = sizes / sizes.sum(axis=1, keepdims=True)
+                metrics["trivial_average_precision"] = rates[:, self._scored].mean(axis=1)
         return metrics
 
     def estimates(self, noisy: Floats, units: float, noise_std: float) -> dict[str, Estimate]:
@@ -166,7 +173,8 @@ class _NumberTallies(Tallies):
     """The size of the errors, and the labels themselves."""
 
     def __init__(self, unit: float) -> None:
-        self._unit, self.blocks = unit, [(len(_ERRORS), 0.5), (len(_VALUES), 0.5)]
+        self._unit = unit
+        self.blocks = [Block(len(_ERRORS), share=0.5), Block(len(_VALUES), share=0.5)]
 
     def _histograms(self, outputs: Floats, labels: np.ndarray) -> Iterator[Floats]:
         yield _between_knots(np.abs(outputs[:, 0] - labels), _ERRORS)
@@ -193,7 +201,8 @@ class _SurvivalTallies(Tallies):
     _SHAPE = 2, len(_TIME_EDGES) + 1, len(_RISK_EDGES) + 1
 
     def __init__(self, intercept: float) -> None:
-        self._risk_edges, self.blocks = intercept + _RISK_EDGES, [(math.prod(self._SHAPE), 1.0)]
+        self._risk_edges = intercept + _RISK_EDGES
+        self.blocks = [Block(math.prod(self._SHAPE), share=1.0)]
 
     def _histograms(self, outputs: Floats, labels: np.ndarray) -> Iterator[Floats]:
         bands = (

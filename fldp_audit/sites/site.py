@@ -69,14 +69,7 @@ class Site:
         name = f"{request.purpose} request {request.number + 1}"
         if not (costs := self._plan.costs(request.purpose, request.number)):
             raise RequestRefused(f"The plan has no {name}.")
-        if (
-            isinstance(request, TrainingRequest)
-            and request.clip_norm is not None
-            and not (
-                self._plan.clipping
-                and _LEAST_CLIP_NORM <= request.clip_norm <= 1 / _LEAST_CLIP_NORM
-            )
-        ):
+        if isinstance(request, TrainingRequest) and not self._allows(request.clip_norm):
             raise RequestRefused(f"The plan does not allow the clip norm of the {name}.")
         events = {client: costs[client] for client in self._clients if client in costs}
         key, digest = (request.purpose, request.number), request.digest()
@@ -85,6 +78,12 @@ class Site:
         if (values := self._ledger.answer_to(key, digest)) is None:
             raise RequestRefused(f"The {name} was already answered, and cannot be paid for twice.")
         return Release(values, events)
+
+    def _allows(self, clip_norm: float | None) -> bool:
+        """Only adaptive clipping lets a request set the clip norm."""
+        if clip_norm is None:
+            return True
+        return bool(self._plan.clipping) and _LEAST_CLIP_NORM <= clip_norm <= 1 / _LEAST_CLIP_NORM
 
     def _values(self, request: Request) -> np.ndarray:
         if self.witness:
@@ -154,10 +153,8 @@ class Site:
     def _stack(self, request: TrainingRequest) -> StackedClients:
         encoding, key = request.encoding, (request.encoding, request.clip_norm)
         if self._stacked is None or self._stacked[0] != key:
-            trainer, records = (
-                self._architecture.trainer(encoding),
-                self._holdings.records(encoding),
-            )
+            trainer = self._architecture.trainer(encoding)
+            records = self._holdings.records(encoding)
             own = [self._holdings.trained[client] for client in self._clients]
             training = LocalTraining(self._plan.with_clip_norm(request.clip_norm), trainer, records)
             self._stacked = key, StackedClients(training, own, self._clients)

@@ -26,6 +26,7 @@ from fldp_audit.sites.site import RequestRefused
 
 _NARROWEST, _FARTHEST = 1e-20, 1e40  # of a range
 _LARGEST_SCALING, _LARGEST_INTERCEPT = 1e6, 30.0
+_ROUNDED_CLIP_NORMS = 0.01  # in its logarithm, since each pass rounds the clip norm
 
 
 def _is_range(bounds: tuple[float, float]) -> bool:
@@ -33,17 +34,17 @@ def _is_range(bounds: tuple[float, float]) -> bool:
     return low >= -_FARTHEST and high <= _FARTHEST and high - low >= _NARROWEST
 
 
-def _follows(code: ColumnCode, agreed: ColumnCode, knots: int) -> bool:
+def _could_follow(code: ColumnCode, agreed: ColumnCode, knots: int) -> bool:
     """Whether preprocessing could have made the one of the other."""
     open_parts = "estimated", "range", "flags_missing", "buckets", "shared_slots", "has_tails"
     fixed = {name: getattr(agreed, name) for name in open_parts if not agreed.is_declared}
     is_category, buckets = code.kind == "category", code.buckets
     return (
         replace(code, knots=0, **fixed) == agreed
-        and code.knots in (0, knots * bool(code.range))
+        and code.knots in (0, knots if code.range else 0)
         and (code.range is None or (_is_range(code.range) and not is_category))
         and 1 <= code.shared_slots <= HASHED_SLOTS
-        and len(set(buckets)) == len(buckets) <= MOST_CATEGORIES * is_category
+        and len(set(buckets)) == len(buckets) <= (MOST_CATEGORIES if is_category else 0)
         and all(0 <= each < HASH_BUCKETS for each in buckets)
     )
 
@@ -64,14 +65,15 @@ def _is_encoding(encoding: Encoding, schema: Schema, passes: Passes) -> bool:
     return (
         (len(encoding.columns), len(codes), encoding.encoder)
         == (len(schema.columns), len(agreed), schema.encoder)
-        and all(_follows(*pair, passes.knots) for pair in zip(codes, agreed, strict=True))
+        and all(_could_follow(*pair, passes.knots) for pair in zip(codes, agreed, strict=True))
         and (encoding.scaling is None or _is_scaling(encoding.scaling, schema, encoding))
     )
 
 
 def _are_binnings(binnings: tuple[Binning, ...], schema: Schema) -> bool:
     is_category = {code.name: code.kind == "category" for code in schema.undeclared}
-    return len(binnings) <= 2 * len(schema.columns) + 1 and all(
+    most = 2 * len(schema.columns) + 1  # a numeric label is counted several times
+    return len(binnings) <= most and all(
         is_category.get(each.column) == isinstance(each, Buckets)
         and (not isinstance(each, EvenBins) or _is_range(each.range))
         for each in binnings
@@ -86,15 +88,14 @@ def _is_clip_norm(request: Request, plan: Plan) -> bool:
     if norm is None:
         return request.purpose == "preprocessing"
     passes = request.number if isinstance(request, ClippingRequest) else plan.clipping.counts.passes
-    return bool(norm > 0 and abs(math.log(norm / first)) <= passes + 0.01)
+    return bool(norm > 0 and abs(math.log(norm / first)) <= passes + _ROUNDED_CLIP_NORMS)
 
 
-def refuse_foreign(request: Request, plan: Plan, architecture: Architecture) -> None:
+def refuse_dishonest(request: Request, plan: Plan, architecture: Architecture) -> None:
     """Guarantee: it reads no row."""
     schema, passes = architecture.schema, Passes(plan, architecture.schema)
-    if request.purpose == "preprocessing" and isinstance(
-        request, MomentsRequest
-    ) != passes.takes_means(request.number):
+    asks_for_means = isinstance(request, MomentsRequest)
+    if request.purpose == "preprocessing" and asks_for_means != passes.takes_means(request.number):
         raise RequestRefused("That pass of preprocessing counts something else.")
     if not _is_clip_norm(request, plan):
         raise RequestRefused("The plan does not allow that clip norm.")

@@ -1,31 +1,28 @@
 """A cohort on disk. It is changed under a lock and replaced whole, so no race or crash overspends it."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
-
-import filelock
 
 from fldp_audit.common import serial
 from fldp_audit.common.atomic import write_atomically
 from fldp_audit.common.errors import Refusal
+from fldp_audit.common.locking import locked
 from fldp_audit.privacy.cohort import COHORT_FORMAT, Cohort
 
-_PATIENCE = 120  # seconds
+_LOCK_WAIT_SECONDS = 120
 
 
 class CohortFile:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().resolve()  # so that every link leads to one lock
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        try:
-            with filelock.FileLock(self.path.with_name(f".{self.path.name}.lock"), _PATIENCE):
-                yield
-        except filelock.Timeout:
-            raise Refusal(f"Another process holds {self.path} and does not let go.") from None
+    def locked(self) -> AbstractContextManager[None]:
+        return locked(
+            self.path.with_name(f".{self.path.name}.lock"),
+            wait_seconds=_LOCK_WAIT_SECONDS,
+            if_taken=f"Another process holds {self.path} and does not let go.",
+        )
 
     def create(self, cohort: Cohort) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -39,9 +36,8 @@ class CohortFile:
             raise Refusal(
                 f"There is no cohort at {self.path}. Make one with: fldp-audit cohort init"
             )
-        if (
-            self.path.stat().st_nlink > 1
-        ):  # replacing it would leave the other name a budget of its own
+        # Replacing the file would leave the other name a budget of its own.
+        if self.path.stat().st_nlink > 1:
             raise Refusal(f"{self.path} has a second name, by a hard link. Remove that one.")
         try:
             values = dict(json.loads(self.path.read_bytes()))

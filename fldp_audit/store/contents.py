@@ -106,21 +106,16 @@ class Measurements:
     seconds: float = 0.0
     run_id: str | None = None  # format 1 did not say
     scorecard: tuple[Scores, ...] = added(())  # of the released model: all rows, then their parts
-    suspicions: tuple[str, ...] = added(
-        ()
-    )  # of a site's witness, which its coordinator is not told
+    # What a site's witness found on real rows. The coordinator is not told of it.
+    suspicions: tuple[str, ...] = added(())
 
     def overall(self, headline: str) -> Scores:
         """Formats 1 and 2 measured the accuracy alone."""
         if self.scorecard:
             return self.scorecard[0]
         hits = round(self.history[-1].metrics[headline] * self.test_rows)
-        return Scores(
-            "",
-            "All",
-            self.test_rows,
-            {headline: estimate_share(hits, self.test_rows - hits, self.test_rows)},
-        )
+        estimate = estimate_share(hits, self.test_rows - hits, self.test_rows)
+        return Scores("", "All", self.test_rows, {headline: estimate})
 
 
 @dataclass(frozen=True)

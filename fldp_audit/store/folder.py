@@ -6,10 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-import filelock
-
-from fldp_audit.common.atomic import PARTIAL, partial_name, rename_folder
+from fldp_audit.common.atomic import PARTIAL, new_folder
 from fldp_audit.common.errors import Refusal
+from fldp_audit.common.locking import locked
 from fldp_audit.findings import Audit
 from fldp_audit.store import migration
 from fldp_audit.store.contents import ATTACKS, AUDIT, MANIFEST, ORIGIN, START_FILE, Manifest, Origin
@@ -28,10 +27,9 @@ class RunFolder:
         self.shared = SharedFolder(path)
         if not holds_run(Path(path)):
             raise Refusal(ORIGIN.when_absent.format(path))
-        self.path, old = Path(path), self.shared.format == 1
-        self.private = Files(
-            self.path / "private", migration.folder(self.shared.path).private if old else None
-        )
+        self.path = Path(path)
+        migrated = migration.folder(self.shared.path).private if self.shared.format == 1 else None
+        self.private = Files(self.path / "private", migrated)
 
     @property
     def measured(self) -> Files:
@@ -71,21 +69,18 @@ class RunFolder:
         target = path.resolve()
         if target.is_dir() and target.samefile("."):
             raise Refusal("--out cannot be the current folder. Name one inside it.")
-        draft = partial_name(target)
         try:
-            (draft / "shared").mkdir(parents=True)
-            (draft / "private").mkdir(mode=0o700)
-            Journal.create(draft / "private")
-            Files(draft / "private").write(ORIGIN, origin)
-            if start is not None:
-                Files(draft / "shared").write_tensors(START_FILE, start)
-            Files(draft / "shared").write(MANIFEST, manifest)
-            rename_folder(draft, target)
+            with new_folder(target) as draft:
+                (draft / "shared").mkdir()
+                (draft / "private").mkdir(mode=0o700)
+                Journal.create(draft / "private")
+                Files(draft / "private").write(ORIGIN, origin)
+                if start is not None:
+                    Files(draft / "shared").write_tensors(START_FILE, start)
+                Files(draft / "shared").write(MANIFEST, manifest)
         except OSError:
             cls.refuse_occupied(path)
             raise
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
         return cls(path)
 
     @contextmanager
@@ -93,14 +88,11 @@ class RunFolder:
         """Only one process writes. Whatever an earlier one left half-written is removed."""
         if not (self.private.path / ORIGIN.name).is_file():
             raise Refusal(ORIGIN.when_absent.format(self.path))
-        lock = filelock.FileLock(self.private.path / "lock", blocking=False)
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise Refusal(f"Another process is working in {self.path}.") from None
-        try:
+        is_taken = f"Another process is working in {self.path}."
+        with locked(self.private.path / "lock", wait_seconds=0, if_taken=is_taken):
             for leftover in list(self.path.glob(f"*/**/.*{PARTIAL}")):
-                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
+                if leftover.is_dir():
+                    shutil.rmtree(leftover)
+                else:
+                    leftover.unlink(missing_ok=True)
             yield
-        finally:
-            lock.release()

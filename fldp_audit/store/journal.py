@@ -52,12 +52,12 @@ def _connected(path: Path, mode: str) -> Iterator[sqlite3.Connection]:
     # Path.as_uri would name the host of a Windows share, which SQLite refuses.
     address = f"file:{quote(os.fsencode(path.resolve()), safe='')}?mode={mode}"
     try:
-        with closing(sqlite3.connect(address, uri=True)) as base:
+        with closing(sqlite3.connect(address, uri=True)) as database:
             # An exclusive log needs no shared memory, so it also works on a network drive.
-            base.execute("PRAGMA locking_mode = EXCLUSIVE")
-            base.execute("PRAGMA journal_mode = WAL")
-            base.execute("PRAGMA synchronous = FULL")
-            yield base
+            database.execute("PRAGMA locking_mode = EXCLUSIVE")
+            database.execute("PRAGMA journal_mode = WAL")
+            database.execute("PRAGMA synchronous = FULL")
+            yield database
     except sqlite3.Error as problem:
         if problem.sqlite_errorname.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY")):
             raise OSError(errno.EIO, str(problem).capitalize(), str(path)) from problem
@@ -65,36 +65,36 @@ def _connected(path: Path, mode: str) -> Iterator[sqlite3.Connection]:
 
 
 class Journal:
-    def __init__(self, base: sqlite3.Connection) -> None:
-        self._base = base
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
 
     @staticmethod
     def create(folder: Path) -> None:
-        with _connected(folder / JOURNAL_FILE, "rwc") as base:
-            base.executescript(f"BEGIN; {_TABLES} COMMIT;")
+        with _connected(folder / JOURNAL_FILE, "rwc") as database:
+            database.executescript(f"BEGIN; {_TABLES} COMMIT;")
 
     @classmethod
     @contextmanager
     def opened(cls, folder: Path) -> Iterator[Self]:
         """It must exist: a new one would let the budget be spent again. What is not synced is lost."""
-        with _connected(folder / JOURNAL_FILE, "rw") as base:
-            yield cls(base)
+        with _connected(folder / JOURNAL_FILE, "rw") as database:
+            yield cls(database)
 
     def _first(self, query: str, *values: object) -> Any:
-        return self._base.execute(query, values).fetchone()
+        return self._database.execute(query, values).fetchone()
 
     @cached_property
     def _ids(self) -> dict[tuple[int, Event], int]:
         """A client pays the same event in every round, so charges refer to it by number."""
         kind: Any = TaggedEvent
-        rows = self._base.execute("SELECT id, client, event FROM events")
+        rows = self._database.execute("SELECT id, client, event FROM events")
         return {(client, serial.loads(kind, event)): number for number, client, event in rows}
 
     def _id_of(self, client: int, event: Event) -> int:
         if (number := self._ids.get((client, event))) is None:
             number = self._ids[client, event] = len(self._ids)
             row = number, client, serial.dumps(event)
-            self._base.execute("INSERT INTO events VALUES (?, ?, ?)", row)
+            self._database.execute("INSERT INTO events VALUES (?, ?, ?)", row)
         return number
 
     def has_charged(self, key: Key) -> bool:
@@ -106,7 +106,7 @@ class Journal:
     def enter(self, key: Key, request: bytes, events: Mapping[int, Event]) -> None:
         """Append what each client pays for the request. It is on disk after the next `sync`."""
         ids = json.dumps([self._id_of(*pair) for pair in events.items()])
-        self._base.execute("INSERT INTO charges VALUES (?, ?, ?, ?)", (*key, request, ids))
+        self._database.execute("INSERT INTO charges VALUES (?, ?, ?, ?)", (*key, request, ids))
 
     def charge(
         self, key: Key, request: bytes, events: Mapping[int, Event], answer: np.ndarray
@@ -114,7 +114,7 @@ class Journal:
         """Guarantee: once this returns, the charge and the answer are on disk."""
         self.enter(key, request, events)
         row = *key, request, answer.dtype.str, answer.tobytes()
-        self._base.execute("REPLACE INTO answer VALUES (1, ?, ?, ?, ?, ?)", row)
+        self._database.execute("REPLACE INTO answer VALUES (1, ?, ?, ?, ?, ?)", row)
         self.sync()
 
     def answer_to(self, key: Key, request: bytes) -> np.ndarray | None:
@@ -127,17 +127,17 @@ class Journal:
         paid = {number: pair for pair, number in self._ids.items()}
         totals: Counter[tuple[int, Purpose, Event]] = Counter()
         alike = "SELECT purpose, events, COUNT(*) FROM charges GROUP BY purpose, events"
-        for purpose, ids, count in self._base.execute(alike):
+        for purpose, ids, count in self._database.execute(alike):
             for client, event in map(paid.__getitem__, json.loads(ids)):
                 totals[client, purpose, event] += count
         return totals
 
     def save(self, name: str, step: int, content: bytes) -> None:
-        self._base.execute("REPLACE INTO checkpoints VALUES (?, ?, ?)", (name, step, content))
+        self._database.execute("REPLACE INTO checkpoints VALUES (?, ?, ?)", (name, step, content))
 
     def load(self, name: str) -> tuple[int, bytes] | None:
         found = self._first("SELECT step, content FROM checkpoints WHERE name = ?", name)
         return (found[0], found[1]) if found else None
 
     def sync(self) -> None:
-        self._base.commit()
+        self._database.commit()

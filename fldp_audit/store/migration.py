@@ -120,9 +120,9 @@ def run(old: Mapping[str, Json], *, is_public: bool) -> Migrated:
     names = _published_names(old["run.json"]["plan"], is_public)
     plan = _plan(old["run.json"]["plan"], names, about["options"].get("seed", 0))
     options = {k: value for k, value in about["options"].items() if k not in AuditOptions.names()}
+    day = about["started"][: len("YYYY-MM-DD")]
     manifest = {
-        "description": about
-        | {"options": options, "first_format": 1, "started": about["started"][:10]},
+        "description": about | {"options": options, "first_format": 1, "started": day},
         "schema": _schema(about, plan, training, is_public),
         "plan": plan,
         "format": 2,
@@ -164,9 +164,8 @@ def _run_report(old: Json) -> Json:
     files = {"run.json": old, "ledger.json": old["ledger"], "training.json": old["training"]}
     new = run(files | ({"audit.json": old["audit"]} if old["audit"] else {}), is_public=False)
     both, manifest = new.shared | new.private, new.shared["run.json"]
-    names = dict(
-        zip(both["measurements.json"]["site_names"], manifest["plan"]["clients"], strict=True)
-    )
+    published = (each["name"] for each in manifest["plan"]["clients"])
+    names = dict(zip(both["measurements.json"]["site_names"], published, strict=True))
     audit, analysis = both.get("audit.json"), old["analysis"]
     if audit:
         attacks = both["attacks.json"]
@@ -174,11 +173,10 @@ def _run_report(old: Json) -> Json:
     return manifest | {
         "ledger": both["ledger.json"],
         "guarantees": [
-            each | {"client": names[each["client"]]["name"], "held_out_epsilon": 0.0}
+            each | {"client": names[each["client"]], "held_out_epsilon": 0.0}
             for each in old["guarantees"]
         ],
-        "analysis": analysis
-        and analysis | {"worst_client": names[analysis["worst_client"]]["name"]},
+        "analysis": analysis and analysis | {"worst_client": names[analysis["worst_client"]]},
         "training": both["training.json"],
         "quality": None,
         "audit": audit,

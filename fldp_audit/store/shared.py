@@ -80,17 +80,18 @@ class SharedFolder(Files):
 
     def testimony(self) -> Testimony | None:
         """Of a finished run, all of whose files must be those that were witnessed. 0.1.0 had no witness."""
-        self.read(OUTCOME)
+        self.read(OUTCOME)  # refuses an unfinished run
         is_old = self.manifest.description.first_format == 1
         if is_old and not (self.manifest.plan.witness_delta or self.has(WITNESS)):
             return None
-        testimony, _ = self.read(WITNESS), self.read(LEDGER)
+        testimony = self.read(WITNESS)
+        self.read(LEDGER)  # so that a damaged one is named as such
         for name, found in self._digests(read_json(self.path / OUTCOME.name)).items():
             if testimony.digests.get(name) != found:
-                raise self._foreign(name)
+                raise self._mismatch(name)
         return testimony
 
-    def _foreign(self, name: str) -> Refusal:
+    def _mismatch(self, name: str) -> Refusal:
         return Refusal(
             f"{self.path / name} and {WITNESS.name} do not belong together: one was changed, or is"
             " from another run. Restore it from a backup."
@@ -113,7 +114,7 @@ class SharedFolder(Files):
         for file in filter(self.has, (VIOLATION, *earlier, AUDIT)):
             audits.append(self.read(file))
             if audits[-1].seal != (testimony and testimony.seal):
-                raise self._foreign(file.name)
+                raise self._mismatch(file.name)
         return standing(audits, testimony)
 
     def publish(

@@ -4,24 +4,17 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fldp_audit.accountants import TradeOff, limits
 from fldp_audit.auditing.estimators.independent import Tally
 from fldp_audit.auditing.estimators.scores import Scores
 from fldp_audit.common.errors import Refusal
-from fldp_audit.data import loading
-from fldp_audit.data.dataset import Categories
-from fldp_audit.data.tables.cells import Cells
-from fldp_audit.data.tables.columns import ColumnReader
-from fldp_audit.data.tables.roles import rows_with
 from fldp_audit.findings import CONFIDENCE, FALSE_ALARM_RATE, Verdict
 from fldp_audit.presentation.rounding import rounded_up
-from fldp_audit.study import ColumnFacts, DataOptions
 from fldp_audit.surveys import mechanisms
-from fldp_audit.surveys.mechanisms import Mechanism
+from fldp_audit.surveys.answers import true_answers
+from fldp_audit.surveys.mechanisms import Answers, Mechanism
 
-MAX_PEOPLE = 10_000_000
 _LEVELS = 1 << 20  # to which a bounded number is rounded
 
 
@@ -54,72 +47,28 @@ class Survey:
     note: str
 
 
-def audit_mechanism(mechanism: Mechanism, share: float = 1.0) -> tuple[float, Verdict]:
+def audit_mechanism(mechanism: Mechanism, alpha_fraction: float) -> tuple[float, Verdict]:
     """A lower bound on ε from separate releases with one answer at each extreme, and a verdict.
 
-    It uses that `share` of the error budget.
+    It uses that fraction of the error budget.
     """
     present, absent = (
         mechanism.release(np.full(mechanism.audit_trials, value)) for value in (mechanism.top, 0)
     )
-    tally, alarm = Tally.of(Scores.of(present, absent)), share * FALSE_ALARM_RATE
-    bound = tally.rates(share * (1 - CONFIDENCE)).epsilon(0)
-    if tally.rates(alarm).epsilon(0) > mechanism.epsilon:
+    tally = Tally.of(Scores.of(present, absent))
+    bound = tally.rates(alpha_fraction * (1 - CONFIDENCE)).epsilon(0)
+
+    def refutes(seen: Tally) -> bool:
+        return seen.rates(alpha_fraction * FALSE_ALARM_RATE).epsilon(0) > mechanism.epsilon
+
+    if refutes(tally):
         return bound, "violation"
-    half_the_noise = Tally.unlucky(
-        TradeOff.of_guarantee(2 * mechanism.epsilon, 0).tpr, mechanism.audit_trials
-    )
-    return bound, (
-        "no-violation-found"
-        if half_the_noise.rates(alarm).epsilon(0) > mechanism.epsilon
-        else "inconclusive"
-    )
+    half_the_noise = TradeOff.of_guarantee(2 * mechanism.epsilon, 0)
+    has_power = refutes(Tally.unlucky(half_the_noise.tpr, mechanism.audit_trials))
+    return bound, "no-violation-found" if has_power else "inconclusive"
 
 
-def _column(data: Any, column: str | None, is_number: bool) -> NDArray[np.floating]:
-    options = DataOptions(data=data)
-    cells = None if options.is_built_in else loading.read(options)
-    if not isinstance(cells, Cells) or not column:
-        raise Refusal("A survey of your own data needs a table, and --column.")
-    name, is_pair, value = column.partition("=")
-    name = cells.find(name)
-    read = ColumnReader(cells).read(
-        name, ColumnFacts(kind=None if is_pair else "number" if is_number else "yes/no")
-    )
-    missing = read.codes < 0 if isinstance(read, Categories) else np.isnan(read.values)
-    if missing.any():
-        raise cells.refuse(int(missing.argmax()), name, "is missing. Fill it in or remove the row.")
-    return (
-        rows_with(read, name, value).astype(float)
-        if is_pair or isinstance(read, Categories)
-        else read.values
-    )
-
-
-def _answers(
-    people: int | None,
-    share: float,
-    data: Any,
-    column: str | None,
-    bounds: tuple[float, float] | None,
-) -> NDArray[np.floating]:
-    """From 0 to 1."""
-    if (people is None) == (data is None):
-        raise Refusal("Give either --people, to simulate them, or --data with --column.")
-    if people is None:
-        low, high = bounds or (0, 1)
-        answers = _column(data, column, bool(bounds)).astype(float)
-        return np.asarray(np.clip((answers - low) / (high - low), 0, 1))
-    limits.check_count("number of people", people, 1, MAX_PEOPLE)
-    limits.check_range("share", share, 0, 1)
-    return (
-        np.linspace(0, 1, people)
-        if bounds
-        else (np.arange(people) < round(share * people)).astype(float)
-    )
-
-
-def errors_at(
+def _errors_at(
     local: Mechanism, central: Mechanism, settings: list[tuple[float, int]], scale: float
 ) -> list[Errors]:
     return [
@@ -130,6 +79,24 @@ def errors_at(
         )
         for epsilon, people in settings
     ]
+
+
+def _row(
+    name: str, mechanism: Mechanism, answers: Answers, low: float, high: float, *, audits: int
+) -> Row:
+    """`answers` go from 0 to the mechanism's `top`, which stand for `low` and `high`."""
+    width, people = high - low, len(answers)
+    estimate = low + width * mechanism.estimate(answers)
+    bound, verdict = audit_mechanism(mechanism, alpha_fraction=1 / audits)
+    return Row(
+        mechanism=name,
+        trust=mechanism.trust,
+        estimate=estimate,
+        margin=width * mechanism.margin(people),
+        rmse=width * mechanism.rmse(people),
+        epsilon_lower_bound=bound,
+        verdict=verdict,
+    )
 
 
 def survey(
@@ -149,65 +116,37 @@ def survey(
     if bounds and not -1e300 < bounds[0] < bounds[1] < 1e300:
         raise Refusal("The range must go from a smaller to a larger finite number.")
     (low, high), top = bounds or (0.0, 1.0), _LEVELS if bounds else 1
-    answers = np.rint(top * _answers(people, share, data, column, bounds)).astype(np.int64)
+    answers = np.rint(top * true_answers(people, share, data, column, bounds)).astype(np.int64)
     count = len(answers)
-    local = (
-        mechanisms.LocalLaplace(epsilon, top) if bounds else mechanisms.RandomisedResponse(epsilon)
-    )
     central = mechanisms.CuratorLaplace(epsilon, top)
-    named: dict[str, Mechanism] = (
-        {"local-laplace": local, "curator-mean": central}
-        if bounds
-        else {"randomised-response": local, "curator-count": central}
-    )
-    if not bounds:
-        named["constant-curator"] = mechanisms.ConstantCurator(epsilon, people=count)
-
-    rows = []
-    for name, mechanism in named.items():
-        is_private = not isinstance(mechanism, mechanisms.ConstantCurator)
-        estimate = (
-            low + (high - low) * mechanism.estimate(answers) if is_private or data is None else None
-        )
-        margin = (high - low) * mechanism.margin(count) if is_private else None
-        rows.append(
-            Row(
-                name,
-                mechanism.trust,
-                estimate,
-                margin,
-                (high - low) * mechanism.rmse(count),
-                *audit_mechanism(mechanism, 1 / len(named)),
-            )
-        )
-    if bounds:  # the same release as the mean, since the number of people is public
-        mean = rows[-1]
-        rows.append(
-            replace(
-                mean,
-                mechanism="curator-sum",
-                **{key: count * getattr(mean, key) for key in ("estimate", "margin", "rmse")},
-            )
-        )
-
-    settings = [(epsilon * factor, count) for factor in (0.1, 0.3, 1, 3)] + [
-        (epsilon, max(round(count * factor), 1)) for factor in (0.01, 0.1, 10, 100)
-    ]
+    local: Mechanism
+    named: dict[str, Mechanism]
+    if bounds:
+        local = mechanisms.LocalLaplace(epsilon, top)
+        named = {"local-laplace": local, "curator-mean": central}
+    else:
+        local = mechanisms.RandomisedResponse(epsilon)
+        constant = mechanisms.ConstantCurator(epsilon, people=count)
+        named = {
+            "randomised-response": local,
+            "curator-count": central,
+            "constant-curator": constant,
+        }
+    rows = [_row(name, each, answers, low, high, audits=len(named)) for name, each in named.items()]
     note = (
         f"Local noise is {rows[0].rmse / rows[1].rmse:,.0f} times the curator's, and needs no"
         " trust."
     )
-    note += (
-        f" Both estimates together cost ε = {rounded_up(2 * epsilon, 4)}."
-        if data is not None
-        else ""
-    )
-    note += " The constant curator is a bad example: it is private at no ε." if not bounds else ""
-    return Survey(
-        "mean" if bounds else "share of yes",
-        count,
-        epsilon,
-        rows,
-        errors_at(local, central, settings, high - low),
-        note,
-    )
+    if data is not None:
+        note += f" Both estimates together cost ε = {rounded_up(2 * epsilon, 4)}."
+    last = rows[-1]
+    if bounds:  # the sum is the same release as the mean, since the number of people is public
+        totals = {key: count * getattr(last, key) for key in ("estimate", "margin", "rmse")}
+        rows.append(replace(last, mechanism="curator-sum", **totals))
+    else:  # the constant curator's estimate would give real answers away
+        rows[-1] = replace(last, estimate=last.estimate if data is None else None, margin=None)
+        note += " The constant curator is a bad example: it is private at no ε."
+    settings = [(epsilon * factor, count) for factor in (0.1, 0.3, 1, 3)]
+    settings += [(epsilon, max(round(count * factor), 1)) for factor in (0.01, 0.1, 10, 100)]
+    errors = _errors_at(local, central, settings, high - low)
+    return Survey("mean" if bounds else "share of yes", count, epsilon, rows, errors, note)

@@ -92,6 +92,7 @@ class CuratorLaplace(_Laplace):
         return self._deviation() / people
 
     def margin(self, people: int) -> float:
+        """Laplace noise passes log(20) times its scale once in 20 draws."""
         return math.ceil(math.log(20) * self.top / self.epsilon) / self.top / people
 
 

@@ -1,1 +1,1 @@
-"""Checks of the run that takes place, by code that shares nothing with the fast path."""
+"""Checks of the run that takes place, by code that is written apart from the training."""

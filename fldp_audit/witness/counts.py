@@ -1,4 +1,4 @@
-"""Whether the counts of preprocessing and evaluation are of the right rows, and have their noise."""
+"""Whether the counts of preprocessing and evaluation are of the right rows, each once."""
 
 import math
 from collections.abc import Iterator
@@ -12,7 +12,6 @@ from fldp_audit.data.encoding import buckets_of
 from fldp_audit.data.holdings import Holdings
 from fldp_audit.federation.binning import Binning
 from fldp_audit.federation.messages import (
-    DECOYS,
     ClippingRequest,
     CountsRequest,
     EvaluationRequest,
@@ -22,19 +21,18 @@ from fldp_audit.federation.messages import (
 from fldp_audit.federation.preprocessing import Passes
 from fldp_audit.schema import Schema
 from fldp_audit.scoring.breakdown import Breakdown
-from fldp_audit.witness.noise import Test
-from fldp_audit.witness.tails import count_is_off, size_is_off
+from fldp_audit.witness.tails import CERTAIN, Test
 from fldp_audit.witness.terms import Terms
 
-_CERTAIN = np.array(np.inf)
-_ROUNDING = 1 / 32  # of the deviation
-_CELLS_RECOUNTED, _PARTS = 1_000_000, 5
-_SLACK = 1 + 1e-6
-_VALUES_RECOUNTED, _ROUND_OFF = 20_000_000, 1e-5
-_MADE_UP, _LOUD = 4, 1e3
+_PARTS = 5  # in which the rows are counted again
+_CELLS_RECOUNTED = 1_000_000  # of the histograms
+_VALUES_RECOUNTED = 20_000_000  # of the means
+_SLACK, _ROUND_OFF = 1 + 1e-6, 1e-5
+_MADE_UP_RECORDS = 4
+_EXTREME = 1e3  # the size of their values
 
 
-def _histograms(request: CountsRequest) -> list[int]:
+def histogram_starts(request: CountsRequest) -> list[int]:
     """Where each starts. The means, and the tallies of evaluation, are one."""
     sizes = (
         [each.size for each in request.binnings] if isinstance(request, HistogramRequest) else [0]
@@ -45,9 +43,8 @@ def _histograms(request: CountsRequest) -> list[int]:
 class Counts:
     def __init__(self, terms: Terms, holdings: Holdings, schema: Schema) -> None:
         self._terms, self._holdings, self._schema = terms, holdings, schema
-        self.outputs: np.ndarray | None = (
-            None  # of the rows last counted: their scores, or their norms
-        )
+        # Of the rows that were counted last: their scores, or their norms.
+        self.outputs: np.ndarray | None = None
 
     def of_rows(
         self, request: CountsRequest, rows: Indices, weights: Floats, exact: Floats
@@ -57,31 +54,31 @@ class Counts:
         is_trained[np.concatenate(holdings.split.members)] = True
         pays = is_trained[rows] == (request.purpose != "evaluation")
         if holdings.unit != "client" and not pays.all():
-            yield f"The {request.purpose} counts rows that do not pay for it.", _CERTAIN
-        starts = _histograms(request)
+            yield f"The {request.purpose} counts rows that do not pay for it.", CERTAIN
+        starts = histogram_starts(request)
         lengths = [np.linalg.norm(exact)]
         if isinstance(request, HistogramRequest):
             lengths = list(np.add.reduceat(np.abs(exact), starts)) if starts else []
         most = np.bincount(holdings.owner_of[rows], np.abs(weights), minlength=1).max()
         if most > _SLACK or max(lengths, default=0) > weights.sum() * _SLACK:
-            yield f"One unit counts more than once in the {request.purpose}.", _CERTAIN
+            yield f"One unit counts more than once in the {request.purpose}.", CERTAIN
         if isinstance(request, MomentsRequest):
             yield from self._of_means(request, rows, weights, exact)
         elif isinstance(request, ClippingRequest):
             assert self.outputs is not None
             within = weights[self.outputs <= self._terms.clip_norm].sum()
             if not np.allclose(exact, 2 * within - weights.sum(), atol=_ROUND_OFF):
-                yield "The count of clipped units is not the sum of their own parts.", _CERTAIN
+                yield "The count of clipped units is not the sum of their own parts.", CERTAIN
         elif isinstance(request, EvaluationRequest):
             yield from self._of_tallies(request)
             if not np.allclose(exact, self._tallies_in_parts(request, rows, weights)):
-                yield "The tallies are not the sum of their rows' own parts.", _CERTAIN
+                yield "The tallies are not the sum of their rows' own parts.", CERTAIN
         else:
             chosen = np.random.default_rng().permutation(len(starts))
             for place in chosen[: math.ceil(_CELLS_RECOUNTED / max(len(rows), 1))]:
                 own = self._in_parts(request.binnings[place], rows, weights)
                 if not np.allclose(exact[starts[place] :][: len(own)], own):
-                    yield "A histogram is not the sum of its rows' own counts.", _CERTAIN
+                    yield "A histogram is not the sum of its rows' own counts.", CERTAIN
 
     def _of_means(
         self, request: MomentsRequest, rows: Indices, weights: Floats, exact: Floats
@@ -91,34 +88,32 @@ class Counts:
         moments = Passes(self._terms.plan, self._schema).moments(request.encoding)
         features, labels = records.features.cpu().numpy(), records.labels.cpu().numpy()
         for label in self._made_up_labels():
-            loud = np.full((1, *features.shape[1:]), _LOUD, np.float32)
-            if np.linalg.norm(moments.sums(loud, label[None], np.ones(1))) > _SLACK:
-                yield "One unit counts more than once in the preprocessing.", _CERTAIN
+            extreme = np.full((1, *features.shape[1:]), _EXTREME, np.float32)
+            if np.linalg.norm(moments.sums(extreme, label[None], np.ones(1))) > _SLACK:
+                yield "One unit counts more than once in the preprocessing.", CERTAIN
         if len(rows) * features[0].size <= _VALUES_RECOUNTED:
             parts = (slice(part, None, _PARTS) for part in range(min(_PARTS, len(rows))))
             own = sum(moments.sums(features[rows[e]], labels[rows[e]], weights[e]) for e in parts)
             if not np.allclose(exact, own, atol=_ROUND_OFF * weights.sum()):
-                yield "The means are not the sum of their rows' own parts.", _CERTAIN
+                yield "The means are not the sum of their rows' own parts.", CERTAIN
 
     def _made_up_labels(self) -> np.ndarray:
-        labels = self._schema.task.made_up_labels(torch.arange(_MADE_UP)).numpy()
-        return labels * _LOUD if labels.dtype.kind == "f" else labels
+        labels = self._schema.task.made_up_labels(torch.arange(_MADE_UP_RECORDS)).numpy()
+        return labels * _EXTREME if labels.dtype.kind == "f" else labels
 
     def _of_tallies(self, request: EvaluationRequest) -> Iterator[Test]:
         """A made-up record must add at most 1, and nothing to the bins that only another site noises."""
         breakdown = Breakdown(self._schema, request.encoding, self._terms.plan.detail)
         groups = {each.column: np.zeros(1, np.int64) for each in self._schema.groups}
-        outputs, sites = (
-            np.linspace(-_LOUD, _LOUD, self._schema.task.outputs)[None],
-            len(self._terms.units),
-        )
+        outputs = np.linspace(-_EXTREME, _EXTREME, self._schema.task.outputs)[None]
+        sites = len(self._terms.units)
         for number, label in enumerate(self._made_up_labels()):
             own = breakdown.counts(
                 outputs, label[None], np.ones(1), np.array([number % sites]), groups
             )
             by_site = own[: sites * breakdown.bins_a_site].reshape(sites, -1)
             if np.linalg.norm(own) > _SLACK or np.delete(by_site, number % sites, axis=0).any():
-                yield "One unit counts more than once in the evaluation.", _CERTAIN
+                yield "One unit counts more than once in the evaluation.", CERTAIN
 
     def _tallies_in_parts(
         self, request: EvaluationRequest, rows: Indices, weights: Floats
@@ -148,38 +143,3 @@ class Counts:
             if len(own := rows[part::_PARTS]):
                 np.add.at(counts, binning.bins(values[own]), weights[part::_PARTS])
         return counts
-
-
-class CountsNoise:
-    def __init__(self, terms: Terms, schema: Schema) -> None:
-        self._terms, self._schema = terms, schema
-        self._earlier = np.zeros(DECOYS)
-
-    def of(
-        self, request: CountsRequest, before: Floats, after: Floats, *, by_server: bool
-    ) -> Iterator[Test]:
-        plan, clients = self._terms.plan, len(self._terms.units)
-        counts = plan.counts_for(request.purpose)
-        honest = self._terms.honest_clients(clients)
-        if not counts or by_server != (honest == 0) or not (histograms := _histograms(request)):
-            return
-        adding = len(self._terms.watched)
-        std = counts.noise_multiplier * math.sqrt(
-            len(histograms) * (adding / honest if honest else 1)
-        )
-        noise, is_noised = (after - before) / std, np.ones(len(after), bool)
-        if isinstance(request, EvaluationRequest) and plan.trust.type == "local":
-            # A site's own bins have that site's noise alone.
-            breakdown = Breakdown(self._schema, request.encoding, plan.detail)
-            owners = breakdown.noised_by(len(noise) - DECOYS, DECOYS)
-            noise[owners >= 0] *= math.sqrt(adding)
-            is_noised = (owners < 0) | self._terms.is_watched[owners]
-        parts = slice(None), slice(-DECOYS), slice(-DECOYS, -DECOYS // 2), slice(-DECOYS // 2, None)
-        groups = [noise[before != 0], *(noise[each][is_noised[each]] for each in parts)]
-        sizes = size_is_off([each @ each for each in groups], list(map(len, groups)), _ROUNDING)
-        yield f"The noise of the {request.purpose} does not have the planned size.", sizes
-        # Rounding makes some zero, and those are left out.
-        signs = np.sign(noise[-DECOYS:])
-        alike, self._earlier = signs * self._earlier, signs
-        agreement = count_is_off(np.count_nonzero(alike > 0), np.count_nonzero(alike), 0.5)
-        yield "The same noise is used for different counts.", agreement

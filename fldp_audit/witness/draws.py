@@ -7,12 +7,11 @@ from scipy import special
 
 from fldp_audit.common.arrays import Floats, Indices
 from fldp_audit.data.holdings import Holdings
-from fldp_audit.witness.noise import Test, Values
-from fldp_audit.witness.tails import count_is_off, too_many
+from fldp_audit.witness.noise import Values
+from fldp_audit.witness.tails import CERTAIN, SLACK, Test, count_is_off, too_many
 from fldp_audit.witness.terms import Terms
 
 _NOBODY = -1
-_CERTAIN = np.array(np.inf)
 
 
 def _likeliest_size(units: Indices, rates: Floats) -> Floats:
@@ -52,7 +51,7 @@ class Draws:
         self, tally: Floats, clients: Indices, hits: np.ndarray, trials: Indices | int
     ) -> None:
         np.add.at(tally[0], clients, hits.astype(float))
-        np.add.at(tally[1], clients, np.multiply(trials, 1.0))
+        np.add.at(tally[1], clients, np.asarray(trials, float))
 
     def add_sizes(self, sizes: Floats, clients: Indices) -> Iterator[Test]:
         """The number of units in each batch, in the order of time."""
@@ -68,16 +67,16 @@ class Draws:
         """Each row that was drawn with its batch's number, and the client of each batch."""
         units = self._unit_of[rows]
         if (units == _NOBODY).any() or (self._home[units] != clients[batches]).any():
-            yield "A client trains on rows that are held out, or another's.", _CERTAIN
+            yield "A client trains on rows that are held out, or another's.", CERTAIN
             return
         keys = batches * len(self._home) + units
         order = np.argsort(keys, kind="stable")
         starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
         if (
             len(starts)
-            and np.add.reduceat(np.abs(shares[order]), starts, dtype=float).max() > 1.001
+            and np.add.reduceat(np.abs(shares[order]), starts, dtype=float).max() > SLACK
         ):
-            yield "One unit counts more than once in a batch.", _CERTAIN
+            yield "One unit counts more than once in a batch.", CERTAIN
         batches, units = batches[order[starts]], units[order[starts]]
 
         (first, second), side = _pairs(clients), np.zeros(len(clients), np.int64)

@@ -8,17 +8,13 @@ from numpy.typing import NDArray
 from scipy import special
 
 from fldp_audit.common.arrays import Floats, Indices
-from fldp_audit.witness.tails import count_is_off, size_is_off, too_many
+from fldp_audit.witness.tails import Test, count_is_off, size_is_off, too_many
 
 Values = NDArray[np.float32]
-# What is wrong if any of the evidence is too strong.
-Test = tuple[str, Floats]
-
-POOLED = "The noise does not have the planned size."
 FINGERPRINT_VALUES = 8
 
 _PERIODS = 64  # of the run; a test covers one, or two, four and so on
-_SHAPE_EDGES = np.array([0.3, 1.8, 3.0])
+_SHAPE_EDGES = np.array([0.3, 1.8, 3.0])  # in deviations: the centre, the shoulders and the tails
 _SHAPE_VALUES = 1 << 15  # of each stretch
 _CELLS_A_DEVIATION = 64
 _MOST_FINGERPRINTS = 1 << 21
@@ -63,7 +59,7 @@ class SampledNoise:
         self._by_period = np.zeros((2, sources, _PERIODS))
         self._by_coordinate = np.zeros((2, size), np.float64)
         self._keys: list[Indices] = []
-        self._room = _MOST_FINGERPRINTS
+        self._fingerprints_left = _MOST_FINGERPRINTS
 
     @property
     def values(self) -> int:
@@ -79,9 +75,9 @@ class SampledNoise:
         np.add.at(self._by_period[1], cells, float(len(coordinates)))
         self._by_coordinate[0, coordinates] += np.einsum("ij,ij->j", noise, noise)
         self._by_coordinate[1, coordinates] += len(noise)
-        if self._room > 0:
+        if self._fingerprints_left > 0:
             self._keys.append(_fingerprints(noise[:, :FINGERPRINT_VALUES]))
-            self._room -= len(noise)
+            self._fingerprints_left -= len(noise)
 
         yield "The noise of some steps has the wrong size.", size_is_off(squares, len(coordinates))
         yield (
@@ -106,7 +102,9 @@ class SampledNoise:
         )
 
     def overall(self) -> Test:
-        return POOLED, size_is_off(*self._by_period.sum(axis=(1, 2)))
+        return "The noise does not have the planned size.", size_is_off(
+            *self._by_period.sum(axis=(1, 2))
+        )
 
     def so_far(self) -> Iterator[Test]:
         cells = np.concatenate(

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from fldp_audit.common.arrays import Floats, Indices
-from fldp_audit.federation.checkpoints import Progress
+from fldp_audit.federation.checkpoints import SavedTraining
 from fldp_audit.privacy.plan import Plan
 from fldp_audit.witness.terms import Terms
 
@@ -42,7 +42,8 @@ def client_steps(
         off = ROUND_OFF * (
             np.abs(gradient) + mechanism.fedprox * (np.abs(start[now]) + np.abs(moved[own]))
         )
-        off += mechanism.fedprox * doubt[own] * bool(step)
+        if step:
+            off += mechanism.fedprox * doubt[own]
         if mechanism.optimizer == "adam":
             velocity[own] = momentum * velocity[own] + (1 - momentum) * gradient
             square[own] = _DECAY * square[own] + (1 - _DECAY) * gradient**2
@@ -55,10 +56,8 @@ def client_steps(
             unsure = velocity_doubt[own] = (
                 momentum * velocity_doubt[own] + off + ROUND_OFF * np.abs(direction)
             )
-        moves[now], doubts[now] = (
-            -mechanism.learning_rate * direction,
-            mechanism.learning_rate * unsure,
-        )
+        moves[now] = -mechanism.learning_rate * direction
+        doubts[now] = mechanism.learning_rate * unsure
         moved[own] += moves[now]
         doubt[own] += doubts[now] + ROUND_OFF * (np.abs(start[now]) + np.abs(moved[own]))
     return moves, doubts
@@ -67,14 +66,13 @@ def client_steps(
 class ServerSteps:
     """Follows the server's optimiser on every weight. All that it sees has been released."""
 
-    def __init__(self, plan: Plan, saved: Progress | None) -> None:
+    def __init__(self, plan: Plan, saved: SavedTraining | None) -> None:
         assert plan.server
         self._plan, self._optimiser = plan, plan.server
         self._rounds = [index for index in range(plan.rounds) if plan.is_released(index)]
         self._places = {index: place for place, index in enumerate(self._rounds)}
-        self._first_averaged = len(self._rounds) - max(
-            math.ceil(plan.server.average_last * len(self._rounds)), 1
-        )
+        averaged = max(math.ceil(plan.server.average_last * len(self._rounds)), 1)
+        self._first_averaged = len(self._rounds) - averaged
         state = {
             name: each[0].double().numpy() for name, each in (saved.state if saved else {}).items()
         }

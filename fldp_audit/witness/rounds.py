@@ -13,19 +13,19 @@ from fldp_audit.data.holdings import Holdings
 from fldp_audit.engine.layout import Layout
 from fldp_audit.engine.observation import Step
 from fldp_audit.witness.draws import Draws
-from fldp_audit.witness.noise import FINGERPRINT_VALUES, SampledNoise, Test, Values, WholeNoise
+from fldp_audit.witness.noise import FINGERPRINT_VALUES, SampledNoise, Values, WholeNoise
 from fldp_audit.witness.optimisers import ROUND_OFF, ServerSteps, client_steps
-from fldp_audit.witness.tails import count_is_off
+from fldp_audit.witness.tails import CERTAIN, SLACK, Test, count_is_off
 from fldp_audit.witness.terms import Terms
 
 # Each is an aspect of training, and a test of it.
 Tests = Iterator[tuple[str, Test]]
 
-_CERTAIN = np.array(np.inf)
-_VALUES_IN_ALL, _WIDTHS = 8e6, (64, 2048)
+_VALUES_IN_ALL = 8e6  # of noise, that are noted over the whole run
+_WIDTHS = 64, 2048  # the fewest and the most coordinates that are noted of a step
 _VALUES_A_STRETCH, _FEWEST_STRETCHES = 1 << 20, 8
-_DRAWS_IN_DETAIL = 1e6
-_WHOLE_DRAWS = 8
+_DRAWS_IN_DETAIL = 1e6  # that are traced to their units
+_WHOLE_DRAWS = 8  # of noise, that are examined on every coordinate
 _UNLINKED = "The model does not follow from the releases."
 
 
@@ -111,16 +111,14 @@ class Rounds:
         noise, total = _array(step.noise), _array(step.total)
         rows, shares = (None if each is None else _array(each) for each in (step.rows, step.shares))
         if rows is None:  # a whole update was clipped
-            allowed = 1.001 * self._terms.clip_norm + ROUND_OFF * np.linalg.norm(noise, axis=1)
+            allowed = SLACK * self._terms.clip_norm + ROUND_OFF * np.linalg.norm(noise, axis=1)
             if not (np.linalg.norm(total - noise, axis=1) <= allowed).all():
                 self._is_too_long = True
         parts = self._part(noise), self._part(total)
         self._notes.append(_Note(self._round, step.number, step.models, *parts, rows, shares))
         if self._wants_whole and (std := self._terms.noise_multipliers[step.models[0]]):
-            self._wants_whole, self._whole_draw = (
-                False,
-                noise[0] / np.float32(std * self._terms.clip_norm),
-            )
+            self._wants_whole = False
+            self._whole_draw = noise[0] / np.float32(std * self._terms.clip_norm)
 
     def released(self, before: Values, release: Values) -> None:
         self._open = _Link(self._round, before, release, np.zeros_like(release), before)
@@ -142,7 +140,7 @@ class Rounds:
         if self._server and not self._server.follows(
             link.round, link.before, link.release.astype(float) + link.noise, after
         ):
-            yield "rounds", (_UNLINKED, _CERTAIN)
+            yield "rounds", (_UNLINKED, CERTAIN)
         if link.round % self._whole_every == 0 or link.round == self._terms.plan.rounds - 1:
             if std := self._terms.server_noise * self._terms.clip_norms[link.round]:
                 self._whole.add(link.noise / np.float32(std))
@@ -157,7 +155,7 @@ class Rounds:
         gains = plan.server_learning_rate / np.array(weights)[:, None]
         allowed = ROUND_OFF * (np.abs(before) + gains * (np.abs(release) + np.abs(noise))) + 1e-37
         if (np.abs(before + gains * (release + noise) - after) > allowed).any():
-            yield "rounds", (_UNLINKED, _CERTAIN)
+            yield "rounds", (_UNLINKED, CERTAIN)
 
     def _who_trained(
         self, rounds: Indices, places: Indices, clients: Indices, steps: Indices
@@ -170,16 +168,16 @@ class Rounds:
         self.turns += took_part.sum(axis=0)
         numbered = np.bincount(places * everyone + clients, steps, taken.size).reshape(taken.shape)
         if (took_part & ((taken != terms.steps) | (2 * numbered != taken * (taken - 1)))).any():
-            yield "rounds", ("A client does not take the planned number of steps.", _CERTAIN)
+            yield "rounds", ("A client does not take the planned number of steps.", CERTAIN)
         invited = np.full(taken.shape, not plan.schedule)
         if plan.schedule:
             np.put_along_axis(invited, np.array([plan.schedule[each] for each in rounds]), True, 1)
         invited &= terms.is_watched
         if (took_part & ~invited).any():
-            yield "rounds", ("A client trains in a round that it does not pay for.", _CERTAIN)
+            yield "rounds", ("A client trains in a round that it does not pay for.", CERTAIN)
         missing = (invited & ~took_part).sum(axis=1).max()
         if plan.trust.type == "distributed" and missing > plan.trust.dropouts:
-            yield "rounds", ("A sum is released with too few clients' noise.", _CERTAIN)
+            yield "rounds", ("A sum is released with too few clients' noise.", CERTAIN)
 
     def _releases_follow(
         self, places: Indices, clients: Indices, steps: Indices, total: Values
@@ -201,7 +199,7 @@ class Rounds:
         allowed = (most_steps + 1) * int(terms.units.sum()) * ROUND_OFF * np.abs(before)
         allowed += (most_steps + len(terms.units) + 8) * ROUND_OFF * sizes + doubts + 1e-30
         if (np.abs(release - sums) > allowed).any():
-            yield "rounds", ("A release is not the sum of its noisy steps.", _CERTAIN)
+            yield "rounds", ("A release is not the sum of its noisy steps.", CERTAIN)
 
     def _batches(self, clients: Indices, moved: Floats) -> Tests:
         """`moved` is in clip norms."""
@@ -215,8 +213,8 @@ class Rounds:
         if len(shares):
             starts = (np.cumsum(widths) - widths)[widths > 0]
             sizes[widths > 0] = np.add.reduceat(shares, starts, dtype=float)
-        if (moved > 1.001 * sizes).any():
-            yield "clipping", ("A step moves further than its records' clip norms allow.", _CERTAIN)
+        if (moved > SLACK * sizes).any():
+            yield "clipping", ("A step moves further than its records' clip norms allow.", CERTAIN)
         yield from (("sampling", each) for each in self._draws.add_sizes(sizes.round(), clients))
         if self._stretches % self._detail_every == 0 and len(shares):
             real = np.flatnonzero(shares)
@@ -228,9 +226,8 @@ class Rounds:
     def _steps(self, rounds: Indices) -> Tests:
         terms, notes = self._terms, self._notes
         sizes = [len(each.clients) for each in notes]
-        of_round, steps = (
-            np.repeat([e[at] for e in notes], sizes).astype(np.int64) for at in (0, 1)
-        )
+        of_round = np.repeat([each.round for each in notes], sizes).astype(np.int64)
+        steps = np.repeat([each.number for each in notes], sizes).astype(np.int64)
         nothing = np.zeros((0, self._width), np.float32)
         clients = np.concatenate([rounds[:0], *(each.clients for each in notes)])
         noise = np.concatenate([nothing, *(each.noise for each in notes)])
@@ -239,13 +236,16 @@ class Rounds:
         yield from self._who_trained(rounds, places, clients, steps)
         if self._draws and notes:
             added = total - noise
-            moved, loud = (np.sqrt(np.einsum("ij,ij->i", each, each)) for each in (added, noise))
-            yield from self._batches(clients, (moved - 1e-3 * loud) / terms.clip_norms[of_round])
+            moved, noise_norms = (
+                np.sqrt(np.einsum("ij,ij->i", each, each)) for each in (added, noise)
+            )
+            yield from self._batches(
+                clients, (moved - 1e-3 * noise_norms) / terms.clip_norms[of_round]
+            )
         yield from self._releases_follow(places, clients, steps, total)
         if notes and not terms.server_noise:
-            noise /= (terms.noise_multipliers[clients] * terms.clip_norms[of_round]).astype(
-                np.float32
-            )[:, None]
+            stds = terms.noise_multipliers[clients] * terms.clip_norms[of_round]
+            noise /= stds.astype(np.float32)[:, None]
             tests = self.noise.add(noise, self._coordinates, clients, of_round)
             yield from (("noise", each) for each in tests)
 
@@ -261,14 +261,14 @@ class Rounds:
         if self._terms.sees_server and self._terms.server_noise:
             stds = self._terms.server_noise * self._terms.clip_norms[rounds, None]
             noise = np.array([link.noise for link in self._links]) / stds.astype(np.float32)
-            tests = self.noise.add(noise, self._coordinates, 0 * rounds, rounds)
+            tests = self.noise.add(noise, self._coordinates, np.zeros_like(rounds), rounds)
             yield from (("noise", each) for each in tests)
         if self._is_too_long:
-            yield "clipping", ("An update is longer than the clip norm.", _CERTAIN)
+            yield "clipping", ("An update is longer than the clip norm.", CERTAIN)
         self.examined += len(self._links)
         self._notes, self._links, self._stretches = [], [], self._stretches + 1
         self._turn_coordinates()
-        if self._stretches.bit_count() == 1:
+        if self._stretches.bit_count() == 1:  # after the first, second, fourth and so on
             yield from self.so_far()
 
     def so_far(self) -> Tests:
@@ -277,7 +277,8 @@ class Rounds:
         if self._draws:
             yield from (("sampling", each) for each in self._draws.so_far())
         if (rate := self._terms.plan.client_sample_rate) < 1:
-            turns = np.append(own := self.turns[self._terms.watched], own.sum())
+            own = self.turns[self._terms.watched]
+            turns = np.append(own, own.sum())
             rounds = self.examined * np.append(np.ones_like(own), len(own))
             wrong = "Clients do not take part at the planned rate."
             yield "sampling", (wrong, count_is_off(turns, rounds, rate))

@@ -11,8 +11,13 @@ from fldp_audit.common.arrays import Floats
 from fldp_audit.findings.testimony import Examination
 from fldp_audit.privacy.ledger import Ledger
 
+# What is wrong if any of the evidence is too strong, and that evidence.
+Test = tuple[str, Floats]
+CERTAIN = np.array(np.inf)  # the evidence of what honest training never does
+
 _MOST_FAMILIES = 64
 _ROUND_OFF = 1e-3  # relative, and far above that of float32
+SLACK = 1.001  # the factor by which a norm may pass its limit through round-off
 _LEAST_DEVIATION = 1e-6  # an exact zero is no rarer than this, in floats
 
 
@@ -38,17 +43,17 @@ def size_is_off(squares: ArrayLike, count: ArrayLike, blur: float = 0.0) -> Floa
 
 
 class ErrorBudget:
-    """Guarantee: on honest training, any `exceeded` is true with chance at most exp(-`surprise`).
+    """Guarantee: on honest training, any `exceeded` is true with chance at most α.
 
     A family's k-th call gets 1 / (k (k + 1)) of its part, evenly for both tails of each of its tests.
     """
 
-    def __init__(self, surprise: float) -> None:
-        self._surprise = surprise
+    def __init__(self, log_inverse_alpha: float) -> None:
+        self._log_inverse_alpha = log_inverse_alpha
         self._calls: Counter[str] = Counter()
 
     def limit(self, tests: int = 1, call: int = 1) -> float:
-        return self._surprise + math.log(2 * _MOST_FAMILIES * tests * call * (call + 1))
+        return self._log_inverse_alpha + math.log(2 * _MOST_FAMILIES * tests * call * (call + 1))
 
     def exceeded(self, family: str, evidence: Floats) -> bool:
         self._calls[family] += 1

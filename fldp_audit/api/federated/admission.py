@@ -16,12 +16,13 @@ from fldp_audit.store.cohort_file import CohortFile
 from fldp_audit.study import PrivacyOptions, Study
 from fldp_audit.study.options import CODE
 
+# What is assumed of a study before its plan is known.
 _LEAST_USUAL_DELTA = 1e-9
-_LEAST_SHARE_SPENT = 0.95  # of a study's budget
+_LEAST_SHARE_SPENT = 0.95  # of its budget
 
 
 @contextmanager
-def openly() -> Iterator[None]:
+def telling_refusals() -> Iterator[None]:
     """For work that reads no row. Only its refusals are told to the coordinator."""
     try:
         yield
@@ -31,15 +32,14 @@ def openly() -> Iterator[None]:
 
 def roster_of(site: SiteFolder, proposal: Proposal) -> list[Card]:
     pinned = {card.fingerprint: card for card in (*site.pinned("site"), site.card)}
-    if site.card.fingerprint not in proposal.roster or len(set(proposal.roster)) < len(
-        proposal.roster
-    ):
+    roster = proposal.roster
+    if site.card.fingerprint not in roster or len(set(roster)) < len(roster):
         raise Refusal("The study must name this site, and each site once.")
-    for fingerprint in (each for each in proposal.roster if each not in pinned):
+    if unpinned := [each for each in roster if each not in pinned]:
         raise Refusal(
-            f"The study has a site with the card {fingerprint[:32]}, which this site has not pinned."
+            f"The study has a site with the card {unpinned[0][:32]}, which this site has not pinned."
         )
-    return [pinned[each] for each in proposal.roster]
+    return [pinned[each] for each in roster]
 
 
 def _refuse_weaker_trust(privacy: PrivacyOptions, rules: Rules, sites: int) -> None:
@@ -48,9 +48,8 @@ def _refuse_weaker_trust(privacy: PrivacyOptions, rules: Rules, sites: int) -> N
             f"The study asks for {privacy.trust} trust, and this site allows none weaker than"
             f" {rules.allow_trust}."
         )
-    if privacy.trust == "distributed" and privacy.colluders < (
-        least := min(rules.colluders, sites - 1)
-    ):
+    least = min(rules.colluders, sites - 1)
+    if privacy.trust == "distributed" and privacy.colluders < least:
         raise Refusal(f"This site needs noise that holds with --colluders {least}.")
 
 
@@ -63,11 +62,11 @@ def _own_copy(rules: Rules, option: str, name: str, hashed: str | None) -> str:
             fits = option == ("model" if allowed in BUILT_IN else "encoder")
         if fits:
             return allowed
-    version = ", or not that version of it" * bool(hashed)
+    version = ", or not that version of it" if hashed else ""
     raise Refusal(f"This site has not approved {name[:100]!r} as its {option}{version}.")
 
 
-def _refuse_hopeless(cohort_file: str, privacy: PrivacyOptions) -> None:
+def _refuse_over_cap(cohort_file: str, privacy: PrivacyOptions) -> None:
     """The exact cost follows from the plan. This spares the operator a study that surely costs too much."""
     assert privacy.epsilon
     cohort = CohortFile(cohort_file).read()
@@ -106,7 +105,7 @@ def admitted(site: SiteFolder, proposal: Proposal) -> Study:
                 "This site has not said whose its rows are, with --person-column or --unit record."
             )
         if site.study(proposal.run_id).state in ("waiting", "approved"):
-            _refuse_hopeless(site.cohort, study.privacy)
+            _refuse_over_cap(site.cohort, study.privacy)
     both = {
         name: (*getattr(study.data, name), *getattr(own.data, name)) for name in ("missing", "keep")
     }

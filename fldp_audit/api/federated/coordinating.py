@@ -94,10 +94,8 @@ def train_across(
 
         coordinator = Coordinator(plan, manifest.schema, runtime, journal)
         if witness:
-            coordinator.on_pooled, coordinator.server.on_noise = (
-                witness.pooled,
-                witness.server_added,
-            )
+            coordinator.on_pooled = witness.pooled
+            coordinator.server.on_noise = witness.server_added
         ledger, model, outcome, weights = training.conduct(
             coordinator, journal, architecture, progress, log
         )
@@ -112,15 +110,16 @@ def train_across(
 def _for_the_sites(study: Study) -> Study:
     refuse_unfit(study)
     usual = Study().settings()
-    for name in sorted(
-        k for k, v in study.given.items() if k not in _FOR_THE_COORDINATOR and v != usual[k]
-    ):
+    others = study.given.keys() - _FOR_THE_COORDINATOR
+    if changed := [name for name in others if study.given[name] != usual[name]]:
+        name = min(changed)
         raise Refusal(
             f"{flag(name)} does not go with --coordinator, since each site has its own data and budget."
             f" Remove `{name}` from the study."
         )
     unit = study.privacy.unit or ("person" if study.data.person_column else "record")
-    refuse_undeclared(study := Study.of(study, {"unit": unit}))
+    study = Study.of(study, {"unit": unit})
+    refuse_undeclared(study)
     return study
 
 
@@ -130,8 +129,8 @@ def _chosen_sites(coordinator: CoordinatorFolder, names: Sequence[str]) -> list[
         raise Refusal(
             f"No site is pinned. Pin each with: fldp-audit coordinator pin {coordinator.path} CARD"
         )
-    for name in (name for name in names if name_key(name) not in pinned):
-        raise unknown("site", name, [card.name for card in pinned.values()])
+    if unpinned := [name for name in names if name_key(name) not in pinned]:
+        raise unknown("site", unpinned[0], [card.name for card in pinned.values()])
     return [card for key, card in pinned.items() if not names or key in map(name_key, names)]
 
 
@@ -139,10 +138,8 @@ def run_across_sites(study: Study, out: Path, progress: Progress) -> RunFolder:
     """The folder is made once every site has approved the study and agreed to its plan."""
     RunFolder.refuse_occupied(out)
     study = _for_the_sites(study)
-    coordinator, patience = (
-        CoordinatorFolder(study.runtime.coordinator or ""),
-        study.runtime.patience,
-    )
+    coordinator = CoordinatorFolder(study.runtime.coordinator or "")
+    patience = study.runtime.patience
     cards = _chosen_sites(coordinator, study.data.sites)
     proposal = coordinator.proposed(propose(study, uuid4().hex, cards), out)
     with flower_post(coordinator, cards, patience) as post:

@@ -7,7 +7,7 @@ from datetime import date
 import numpy as np
 
 from fldp_audit.api.cohorts import refuse_unaffordable
-from fldp_audit.api.federated.admission import admitted, openly, roster_of
+from fldp_audit.api.federated.admission import admitted, roster_of, telling_refusals
 from fldp_audit.api.federated.session import Session
 from fldp_audit.api.federated.site_rows import (
     among_the_sites,
@@ -50,11 +50,11 @@ class Desk:
 
     def close(self) -> None:
         for run_id in list(self._sessions):
-            self._release(run_id)
+            self._end_session(run_id)
 
-    def _release(self, run_id: str) -> None:
+    def _end_session(self, run_id: str) -> None:
         if session := self._sessions.pop(run_id, None):
-            session.release()
+            session.unlock()
 
     def answer(self, sealed: bytes) -> bytes:
         if len(sealed) > protocol.MOST_BYTES:
@@ -85,7 +85,7 @@ class Desk:
             )
             logger.info("Where it arose:", exc_info=True)
             self._halted.add(file.run_id)
-            self._release(file.run_id)
+            self._end_session(file.run_id)
             return Reply(refusal=_HALTED), None
 
     def _handle(
@@ -94,7 +94,7 @@ class Desk:
         if file.run_id in self._halted:
             raise RequestRefused(_HALTED)
         if file.is_refused:
-            self._release(file.run_id)
+            self._end_session(file.run_id)
             raise RequestRefused("The site's operator has refused this study.")
         if isinstance(message, Proposal):
             return self._consider(message, file), None
@@ -134,14 +134,15 @@ class Desk:
             raise RequestRefused("Another study was proposed under this identifier.")
         if consent := file.consent:
             return Reply(offer=consent.offer)
-        with openly():
+        with telling_refusals():
             study = admitted(self._site, proposal)
         if not known:
             if sum(each.state == "waiting" for each in self._site.studies()) >= _MOST_WAITING:
                 raise RequestRefused("Too many studies wait for this site's operator.")
             file.keep(proposal)
         if self._is_approved_already(proposal):
-            file.keep(consent := consent_to(self._site, proposal, study)[0])
+            consent, _ = consent_to(self._site, proposal, study)
+            file.keep(consent)
             return Reply(offer=consent.offer)
         if not known:
             logger.warning(
@@ -159,7 +160,7 @@ class Desk:
             if digest_of(file.agreement) != digest_of(agreement):
                 raise RequestRefused("This site has agreed to another plan for this study.")
             return
-        with openly():
+        with telling_refusals():
             study, cards = admitted(site, proposal), roster_of(site, proposal)
             schema, number = joint_schema(proposal, cards, agreement.offers), cards.index(site.card)
             if agreement.offers[number] != consent.offer:
@@ -195,7 +196,7 @@ class Desk:
     def _close(self, closing: Closing, weights: np.ndarray, file: StudyFile) -> SiteWord:
         if file.run_id in self._sessions or file.state != "finished":
             self._session(file).close(closing.outcome, weights)
-            self._release(file.run_id)
+            self._end_session(file.run_id)
         testimony, card = SharedFolder(file.run).testimony(), self._site.card
         assert testimony
         if testimony.digests[OUTCOME.name] != digest_of(closing.outcome):

@@ -29,7 +29,7 @@ from fldp_audit.store.journal import Journal
 from fldp_audit.store.rounds import has_round, read_round
 from fldp_audit.study import AuditOptions, Study
 
-_MOST_ENDS = 3  # of one process
+_MOST_EXITS = 3  # of one process
 _SITES_AUDIT_SECONDS = 10.0  # for all together. The owner's own audit is the full one.
 
 
@@ -54,24 +54,21 @@ def _parties(
     folder: RunFolder, simulation: Simulation, audit: AuditOptions | None
 ) -> tuple[CoordinatorFolder, list[SiteFolder]]:
     """Those of an earlier start keep their keys and ledgers."""
-    home, clients, sites = (
-        folder.private.path.resolve() / "federation",
-        simulation.schema.clients,
-        [],
-    )
+    home = folder.private.path.resolve() / "federation"
+    clients = simulation.schema.clients
+    sites = []
     with Journal.opened(folder.private.path) as journal:
         has_begun = journal.requests_charged()
     for path in home / "coordinator", *(home / f"site-{k + 1}" for k in range(len(clients))):
         if has_begun and not path.exists():
             raise damaged(path, "it is missing")
-    if not (home / "coordinator").exists():
+    if not (home / "coordinator").exists():  # `started` picks the port that is really used
         CoordinatorFolder.create(home / "coordinator", "coordinator", f"{processes.LOOPBACK}:9092")
-    coordinator, study = (
-        CoordinatorFolder(home / "coordinator"),
-        with_absolute_paths(simulation.study),
-    )
+    coordinator = CoordinatorFolder(home / "coordinator")
+    study = with_absolute_paths(simulation.study)
     for number, client in enumerate(clients):
-        rules = _rules(study, path := home / f"site-{number + 1}", audit, len(clients))
+        path = home / f"site-{number + 1}"
+        rules = _rules(study, path, audit, len(clients))
         sites.append(
             SiteFolder(path) if path.exists() else SiteFolder.create(path, client.name, rules, {})
         )
@@ -97,13 +94,12 @@ def started(
             )
             children.append(running.enter_context(child))
         for child in children:
-            running.callback(child.let_go)  # all at once, before any is waited for
+            running.callback(child.ask_to_stop)  # all at once, before any is waited for
 
         def tend() -> None:
-            for child in (
-                each for each in children if each.keep_alive() and each.ends > _MOST_ENDS
-            ):
-                raise Failure(f"{child.name} keeps ending. {child.last_words}")
+            for child in children:
+                if child.keep_alive() and child.exits > _MOST_EXITS:
+                    raise Failure(f"{child.name} keeps ending. {child.exit_reason}")
 
         with flower_post(
             coordinator, [site.card for site in sites], patience, address, tend
@@ -121,7 +117,7 @@ class _LogOfAllSites(OwnersLog):
     def keep(self, finished: Round) -> None:
         for private in (each for each in self._kept_at if has_round(each, finished.number)):
             kept = read_round(private, finished.number, "cpu")
-            self.hear(kept.number, 0 * kept.clients, kept.clients, kept.updates)
+            self.hear(kept.number, np.zeros_like(kept.clients), kept.clients, kept.updates)
         super().keep(finished)
 
 
@@ -139,9 +135,8 @@ def train_on_one_machine(
         coordinator, sites = _parties(folder, simulation, audit)
     if not (proposal := coordinator.begun(run_id)):
         dealt = Study.of(simulation.study, {"encoder": None, "columns": None})
-        coordinator.begin(
-            proposal := propose(dealt, run_id, [site.card for site in sites]), folder.path
-        )
+        proposal = propose(dealt, run_id, [site.card for site in sites])
+        coordinator.begin(proposal, folder.path)
 
     log = _LogOfAllSites(
         folder, simulation, [Files(site.study(run_id).run / "private") for site in sites]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fldp_audit.api.cohorts import charging, mark_finished
-from fldp_audit.api.federated.admission import openly
+from fldp_audit.api.federated.admission import telling_refusals
 from fldp_audit.api.federated.site_rows import reopen_at_site
 from fldp_audit.api.owners_log import OwnersLog
 from fldp_audit.api.witnessing import is_witnessed, publish
@@ -31,7 +31,7 @@ from fldp_audit.privacy.ledger import Ledger
 from fldp_audit.schema import Encoding
 from fldp_audit.scoring.breakdown import Breakdown
 from fldp_audit.sites.site import RequestRefused, Site
-from fldp_audit.sites.vetting import refuse_foreign
+from fldp_audit.sites.vetting import refuse_dishonest
 from fldp_audit.store.contents import MEASUREMENTS, Outcome
 from fldp_audit.store.folder import RunFolder
 from fldp_audit.store.journal import Journal
@@ -41,7 +41,7 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def _beside_the_protocol() -> Iterator[None]:
+def _logging_failures() -> Iterator[None]:
     """What the operator's own measurements run into must not show in a reply."""
     try:
         with np.errstate(all="ignore"):
@@ -68,8 +68,8 @@ class Session:
             number, bytes.fromhex(consent.mask_secret), public, digest_of(agreement).encode()
         )
         masker = None if plan.trust.server_sees_updates else Masker(plan, keys)
-        with openly(), charging(self._cohort, manifest, self._folder.path):
-            pass
+        with telling_refusals(), charging(self._cohort, manifest, self._folder.path):
+            pass  # the folder exists already, so there is only the charge
         with ExitStack() as opened:
             opened.enter_context(self._folder.locked())
             self._journal = opened.enter_context(Journal.opened(self._folder.private.path))
@@ -83,16 +83,14 @@ class Session:
                 if masker:
                     witness.expect_masks(keys)
                 # On one machine the owner is the coordinator, and crafts nothing.
-                self._site.witness, witness.confide = (
-                    witness,
-                    self._confide if self._cohort else None,
-                )
+                self._site.witness = witness
+                witness.tell_operator = self._tell_operator if self._cohort else None
             self._opened = opened.pop_all()
         self._log, self._is_logging = OwnersLog(self._folder, simulation), False
         self._site.listener = self._log.hear
         self._site.batch_observer_for = self._log.batch_log_for
 
-    def _confide(self, problem: str) -> None:
+    def _tell_operator(self, problem: str) -> None:
         if problem not in self._file.suspicions:
             logger.warning(
                 "A check on the real rows failed in the study %s. %s",
@@ -101,7 +99,7 @@ class Session:
             )
             self._file.note_suspicion(problem)
 
-    def release(self) -> None:
+    def unlock(self) -> None:
         self._opened.close()
 
     def _refuse_second_encoding(self, encoding: Encoding) -> None:
@@ -114,7 +112,7 @@ class Session:
     def _begin_log(self, encoding: Encoding) -> None:
         if not self._is_logging:
             self._is_logging = True
-            with _beside_the_protocol():
+            with _logging_failures():
                 self._log.begin(self._journal, encoding)
 
     def answer(self, request: Request) -> np.ndarray:
@@ -124,20 +122,20 @@ class Session:
         if key not in self._due[max(done - 1, 0) : done + 1]:
             why = "was already answered" if key in self._due[:done] else "is not the plan's next"
             raise RequestRefused(f"The {name} {why}.")
-        refuse_foreign(request, self._plan, self._simulation.architecture)
+        refuse_dishonest(request, self._plan, self._simulation.architecture)
         is_new = not self._journal.has_charged(key)
         if not isinstance(request, HistogramRequest | MomentsRequest):
             self._refuse_second_encoding(request.encoding)
             self._begin_log(request.encoding)
         release = self._site.answer(request)
         self._file.note_sent(
-            name + ", again" * (not is_new),
+            name if is_new else f"{name}, again",
             values=len(release.values),
             sha256=hashlib.sha256(release.values.tobytes()).hexdigest(),
             cost=serial.dumps(release.events[self._number]) if is_new else None,
         )
         if is_new and isinstance(request, TrainingRequest):
-            with _beside_the_protocol():
+            with _logging_failures():
                 weights = torch.from_numpy(request.weights)
                 self._log.score(request.number, weights)
                 self._log.keep(Round(request.number, weights, weights, weights))
@@ -150,27 +148,23 @@ class Session:
             raise RequestRefused("The study cannot close before all its requests.")
         encoding, tallies = outcome.encoding(architecture.schema), outcome.held_out_tallies
         evaluation = EvaluationRequest(0, encoding, weights)
-        refuse_foreign(evaluation, plan, architecture)
+        refuse_dishonest(evaluation, plan, architecture)
         self._refuse_second_encoding(encoding)
         size = (
             Breakdown(architecture.schema, encoding, plan.detail).size if plan.evaluation else None
         )
         is_evaluated = self._journal.answer_to(("evaluation", 0), evaluation.digest()) is not None
-        if (tallies and len(tallies), outcome.parameters, is_evaluated) != (
-            size,
-            len(weights),
-            bool(size),
-        ):
+        has_planned_tallies = (tallies and len(tallies)) == size
+        is_that_model = outcome.parameters == len(weights) and is_evaluated == bool(size)
+        if not (has_planned_tallies and is_that_model):
             raise RequestRefused("The result is not that of the model which was evaluated.")
         planned = {k: count for k, count in Ledger.planned(plan).items() if k[0] != self._number}
-        ledger, final = (
-            Ledger.of(plan, {**planned, **self._journal.totals()}),
-            torch.from_numpy(weights),
-        )
+        ledger = Ledger.of(plan, {**planned, **self._journal.totals()})
+        final = torch.from_numpy(weights)
         model = architecture.build(encoding, final)
         seen = self._site.witness.conclude(ledger, model, outcome) if self._site.witness else None
         self._begin_log(encoding)
-        with _beside_the_protocol():
+        with _logging_failures():
             self._log.score(plan.rounds, final)
             measured = replace(self._log.finished(final), suspicions=self._file.suspicions)
             self._folder.measured.write(MEASUREMENTS, measured)

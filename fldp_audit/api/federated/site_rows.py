@@ -46,9 +46,8 @@ def own_rows(study: Study, shuffle_key: str | None) -> Holdings:
     if _is_dealt(study):
         return read_share(Path(study.data.data), study.model.device)[0]
     dataset = replace(load_data(study, as_declared=True), sites=None)
-    if (
-        study.privacy.unit == "person" and not dataset.people
-    ):  # its operator says that each row is one
+    if study.privacy.unit == "person" and not dataset.people:
+        # The operator has said that each row is another person.
         dataset = replace(
             dataset, people=Categories(np.arange(len(dataset), dtype=np.int32), [], [])
         )
@@ -79,9 +78,8 @@ def consent_to(site: SiteFolder, proposal: Proposal, study: Study) -> tuple[Cons
     holdings = own_rows(study, shuffle_key)
     schema = own_schema(site, study, holdings, len(proposal.roster))
     offer = Offer(proposal=digest_of(proposal), schema=schema, mask_key=exchange_key_of(secret))
-    return Consent(site.keys.signed(offer), secret, shuffle_key, source), Simulation.of(
-        study, holdings, schema, None
-    )
+    consent = Consent(site.keys.signed(offer), secret, shuffle_key, source)
+    return consent, Simulation.of(study, holdings, schema, None)
 
 
 def among_the_sites(study: Study, holdings: Holdings, schema: Schema, site: int) -> Simulation:
@@ -95,9 +93,9 @@ def reopen_at_site(folder: RunFolder, **moved: Any) -> Simulation:
     assert site is not None
     simulation = among_the_sites(study, own_rows(study, origin.shuffle_key), manifest.schema, site)
     holdings = simulation.holdings
-    if (holdings.dataset.fingerprint(), holdings.split.fingerprint()) != (
-        origin.data_fingerprint,
-        origin.split_fingerprint,
+    if (
+        holdings.dataset.fingerprint() != origin.data_fingerprint
+        or holdings.split.fingerprint() != origin.split_fingerprint
     ):
         raise Refusal(
             f"The data has changed since the study in {folder.path} began. Restore the file as it was."

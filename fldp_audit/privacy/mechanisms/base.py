@@ -62,10 +62,8 @@ class Mechanism(ABC):
         defaults: TrainingDefaults,
         clip_norm: float,
     ) -> Self:
-        plain_rate, momentum = (
-            defaults.plain_learning_rate * (1 - training.momentum),
-            training.momentum,
-        )
+        plain_rate = defaults.plain_learning_rate * (1 - training.momentum)
+        momentum = training.momentum
         if training.optimizer == "adam":
             plain_rate, momentum = defaults.max_adam_rate, momentum or ADAM_MOMENTUM
         elif training.fedprox:  # a longer step would overshoot the global model
@@ -79,7 +77,7 @@ class Mechanism(ABC):
             momentum=momentum,
             optimizer=training.optimizer,
             fedprox=training.fedprox,
-            clip_norm=None if privacy.no_privacy else privacy.clip_norm or clip_norm,
+            clip_norm=None if privacy.no_privacy else (privacy.clip_norm or clip_norm),
         )
 
     @property
@@ -96,7 +94,7 @@ class Mechanism(ABC):
 
     def describe_optimiser(self) -> str:
         method = "Adam" if self.optimizer == "adam" else "SGD"
-        pull = f", and FedProx at {self.fedprox:g}" * bool(self.fedprox)
+        pull = f", and FedProx at {self.fedprox:g}" if self.fedprox else ""
         return (
             f"Sites step by {method} with learning rate {self.learning_rate:g} and momentum"
             f" {self.momentum:g}{pull}."

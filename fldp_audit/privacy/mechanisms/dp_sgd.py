@@ -30,10 +30,12 @@ _EPOCHS = 30
 _MIN_ROUNDS, _MAX_ROUNDS = 30, 2000
 
 
-def _local_steps(training: TrainingOptions, units: int, batch_size: int, most: int) -> int:
+def _local_steps(
+    training: TrainingOptions, units: int, batch_size: int, defaults: TrainingDefaults
+) -> int:
     steps = training.local_steps or steps_in_epochs(units, batch_size, training.local_epochs or 1)
     chosen = training.rounds, training.batch_size, training.local_epochs, training.local_steps
-    return steps if any(chosen) else min(steps, most)
+    return steps if any(chosen) else min(steps, defaults.local_steps)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +78,7 @@ class DpSgd(Mechanism):
                 sample_rate=min(batch_size / size, 1.0),
                 steps=1
                 if trust.pools_noise
-                else _local_steps(training, size, batch_size, defaults.local_steps),
+                else _local_steps(training, size, batch_size, defaults),
                 noise_multiplier=0.0,
             )
             for client, size in zip(schema.clients, sizes, strict=True)
@@ -84,9 +86,8 @@ class DpSgd(Mechanism):
         middle = sorted(clients, key=lambda client: client.units)[len(clients) // 2]
         steps = max(defaults.min_steps, _EPOCHS / middle.sample_rate)
         rounds = min(max(_MIN_ROUNDS, math.ceil(steps / middle.steps)), _MAX_ROUNDS)
-        return cls._settings(training, privacy, defaults, defaults.clip_norm), Outline(
-            clients, rounds
-        )
+        mechanism = cls._settings(training, privacy, defaults, defaults.clip_norm)
+        return mechanism, Outline(clients, rounds)
 
     def tuned(
         self, training: TrainingOptions, final_noise_std: float, defaults: TrainingDefaults
@@ -101,9 +102,8 @@ class DpSgd(Mechanism):
         return replace(self, learning_rate=rate), training.server_learning_rate or 1.0
 
     def update_sensitivity(self, client: ClientPlan) -> float:
-        if (
-            self.optimizer == "adam"
-        ):  # it divides by the gradient's size, which is mostly the noise's
+        if self.optimizer == "adam":
+            # Adam divides by the gradient's size, which is mostly the noise's.
             return self.learning_rate / max(client.noise_multiplier, 1)
         return self.learning_rate * (self.clip_norm or 0.0) / (client.sample_rate * client.units)
 

@@ -51,5 +51,6 @@ class NoisyCounts:
             return counts
         grid = 2.0 ** math.floor(math.log2(stds[stds > 0].min() / _GRID_POINTS_A_DEVIATION))
         noisy = counts + stds * SecureRandom().normal(counts.shape).astype(float)
-        # Adding 0.0 drops the sign of a zero.
-        return np.asarray(grid * np.rint(noisy / grid) + 0.0 if rounds else noisy)
+        if rounds:
+            noisy = grid * np.rint(noisy / grid) + 0.0  # adding 0.0 drops the sign of a zero
+        return np.asarray(noisy)
