@@ -43,6 +43,7 @@ class Reference:
             clip_norm,
         )
         self._model, self._layout = deepcopy(trainer.model).train(), trainer.layout
+        self.model_size = sum(each.numel() for each in self._model.parameters())
         self._is_vectorised = True
         # A random pass cannot be repeated, so then both sides do the step again without dropout.
         self.replays = self._is_random()
@@ -153,8 +154,6 @@ class Reference:
                     allowed += self._fragility(weights, rows, shares) + self._dropped(
                         weights, rows, shares
                     )
-            except (
-                Exception
-            ):  # the model fails on one of these records, which is no fault of training
+            except Exception:  # the model fails on a record, which is no fault of training
                 return False
         return bool(applied.norm() > allowed)

@@ -11,7 +11,8 @@ from fldp_audit.witness.terms import Terms
 
 _SHARE_OF_TIME, _FREE_SECONDS = 0.03, 0.3
 _MOST_A_ROUND = 16
-_FIRST_ROWS, _FEWEST_ROWS = 128, 32
+_FIRST_ROWS, _FEWEST_ROWS = 128, 16
+_FIRST_WEIGHT_USES = 1 << 25  # so that the first check of a large model does not take all the time
 
 
 class SpotChecks:
@@ -24,7 +25,8 @@ class SpotChecks:
         self._chosen: dict[int, int] = {}  # each client's step
         self._kept: list[Step] = []
         self._started, self._spent, self._rounds = time.perf_counter(), 0.0, 0
-        self._checks, self._most_rows = 0, _FIRST_ROWS
+        affordable = min(_FIRST_WEIGHT_USES // reference.model_size, _FIRST_ROWS)
+        self._checks, self._most_rows = 0, max(affordable, _FEWEST_ROWS)
 
     def _allowed(self, rounds: int) -> tuple[float, float]:
         """The seconds so far, and for the whole run."""
