@@ -61,7 +61,7 @@ class _Contestants:
         """With the witness, the ledger and the checkpoints. The first round is left out."""
         job, times = self._job, {}
 
-        def note(stage: str, done: int, total: int, words: str) -> None:
+        def note(stage: str, done: float, total: float, words: str) -> None:
             times[stage, done] = time.perf_counter()
 
         options: dict[str, Any] = {"device": job.device, "rounds": job.rounds + 1}

@@ -20,6 +20,7 @@ from fldp_audit.engine.threads import host_positions
 # The layers' outputs in one chunk: those that stay near the cache, and the most that memory should hold.
 _CACHED_ACTIVATIONS, _MOST_ACTIVATIONS = 3 << 21, 1 << 26
 _CHUNK_STEP, _LONGEST_CHUNK = 16, 2048
+MAY_PAD = "_fldp_audit_may_pad"  # an attribute of a vetted model
 DRAWS_ON_HOST = "it draws random numbers from Python or NumPy. Draw them from torch"
 
 
@@ -34,7 +35,7 @@ class Batched(OneModelBackend):
     def __init__(self, model: nn.Module, output_gradient: OutputGradient) -> None:
         super().__init__(model, output_gradient)
         self._spans = {id(p): self.layout.spans[name] for name, p in self.parameters.items()}
-        self._random, self._may_branch = SecureRandom(), True
+        self._random, self._may_branch, self.has_padded = SecureRandom(), True, False
         self._views: tuple[int, dict[str, Tensor]] = 0, {}
 
     @cached_property
@@ -51,21 +52,24 @@ class Batched(OneModelBackend):
             self.parameters[name].data = view
 
     def _pass(self, features: Tensor) -> tuple[Tensor, Lockstep]:
-        step, snapshot = Lockstep(len(features), RULES, self._random), self.snapshot
+        state = self.state
+        step = Lockstep(len(features), RULES, self._random, state.refuse_write)
+        step.may_pad = getattr(self.model, MAY_PAD, True)
         inputs = step.stand_in(features.unsqueeze(1))
         generators = host_positions() if self._may_branch else None
         try:
             with step:
                 returned = self.model(inputs)
         finally:
-            snapshot.restore_attributes()
-            if step.has_told_python:
-                snapshot.restore_buffers()
+            state.restore_containers()
+            if step.has_told_python or step.has_written:
+                state.restore_values()
             if step.obstacle:
                 raise step.obstacle
         if generators and generators != host_positions():
             raise Unbatchable(DRAWS_ON_HOST)
         self._may_branch = step.has_told_python  # code that learns no value always does the same
+        self.has_padded |= step.has_padded
         outputs = step.values(returned)
         if outputs.ndim != 3 or outputs.shape[1] != 1:
             raise ValueError(f"The model's outputs for one record have the shape {returned.shape}.")
@@ -75,6 +79,7 @@ class Batched(OneModelBackend):
     def forward(self, features: Tensor) -> Tensor:
         return self._pass(features)[0]
 
+    @torch.enable_grad()
     def gradients(self, features: Tensor, labels: Tensor) -> list[Part]:
         outputs, step = self._pass(features)
         if not (outputs.requires_grad and step.uses):

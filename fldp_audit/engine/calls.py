@@ -10,11 +10,12 @@ from torch import Tensor
 
 Function = Callable[..., Any]
 
-_ATTRIBUTES = "dtype device ndim layout is_cpu is_cuda is_meta is_nested is_sparse"
-ALIKE_FOR_ALL = {getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split()}
-ALIKE_FOR_ALL |= {Tensor.dim, Tensor.is_floating_point, torch.is_floating_point, Tensor.is_complex}
+_PLACE, _FORM = "device is_cpu is_cuda is_meta", "dtype ndim layout is_nested is_sparse"
+PLACES = {getattr(Tensor, name).__get__ for name in _PLACE.split()}
+FORMS = {getattr(Tensor, name).__get__ for name in _FORM.split()}
+FORMS |= {Tensor.dim, Tensor.is_floating_point, torch.is_floating_point, Tensor.is_complex}
 SIZES = {Tensor.shape.__get__, Tensor.size, Tensor.numel, Tensor.__len__}  # type: ignore[attr-defined]
-READS_NO_VALUES = ALIKE_FOR_ALL | SIZES
+READS_NO_VALUES = PLACES | FORMS | SIZES
 # A name that matches by chance costs only time.
 _DRAWS = re.compile(
     "rand|normal(_|$)|bernoulli|uniform|dropout|multinomial|poisson|binomial|gamma|dirichlet"
@@ -27,6 +28,18 @@ _WRITES = re.compile(
 )
 _REACHES_MEMORY = re.compile("strided|resize|^set_$|^__set__$|storage|hook|^numpy$|^__array|dlpack")
 
+# For some others, such as `one_hot`, `torch.vmap` lets a bad index reach the next record.
+_SAFE_IN_VMAP = """
+    __getitem__ __setitem__ __get__ t movedim swapaxes permute transpose view reshape view_as reshape_as
+    expand expand_as repeat tile roll flip squeeze unfold tril triu diagonal tril_ triu_ cat stack pad type
+    to type_as new_zeros new_ones new_full new_empty copy_ fill_ zero_ masked_fill masked_fill_ where add
+    sub mul div pow add_ mul_ clamp eq ne lt le gt ge __eq__ __ne__ __rsub__ __rdiv__ __rtruediv__ sum mean
+    max min any all std var norm linalg_vector_norm normalize topk einsum matmul mm bmm baddbmm linear
+    bilinear cosine_similarity glu prelu layer_norm rms_norm group_norm instance_norm conv1d conv2d conv3d
+    conv_transpose1d conv_transpose2d conv_transpose3d scaled_dot_product_attention rand randn rand_like
+    randn_like normal_ uniform_ bernoulli_
+"""
+
 
 class Kind(NamedTuple):
     name: str
@@ -34,6 +47,7 @@ class Kind(NamedTuple):
     writes: bool
     is_never_shared: bool
     reaches_memory: bool
+    suits_vmap: bool
 
 
 @lru_cache(maxsize=4096)
@@ -46,6 +60,7 @@ def kind_of(function: Function) -> Kind:
         writes=bool(_WRITES.fullmatch(name)),
         is_never_shared=draws or name in _NEVER_SHARED,
         reaches_memory=bool(_REACHES_MEMORY.search(name)),
+        suits_vmap=name in _SAFE_IN_VMAP.split(),
     )
 
 
@@ -74,3 +89,12 @@ def replaced(value: Any, replace: Callable[[Tensor], Any]) -> Any:
     if type(value) is dict:
         return {name: replaced(each, replace) for name, each in value.items()}
     return value
+
+
+def target_of(kind: Kind, args: Iterable[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    """The tensor that the call writes to."""
+    if kwargs.get("out") is not None:
+        return tensors_in([kwargs["out"]], [])[0]
+    if kind.writes or kwargs.get("inplace"):
+        return next(iter(tensors_in(kwargs.values(), tensors_in(args, []))), None)
+    return None

@@ -2,7 +2,8 @@
 
 The code gets stand-ins: tensors with the shape that one record would give, and no values. Behind each
 lie the values of all records, along a first axis that the code cannot name. Each call of torch is done
-for every record apart: by a rule, or else by `torch.vmap`, or else in a loop.
+for every record apart: by a rule, or else by `torch.vmap` if that is known to be safe, or else
+in a loop.
 """
 
 import warnings
@@ -18,13 +19,15 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from fldp_audit.engine.calls import (
-    ALIKE_FOR_ALL,
+    FORMS,
+    PLACES,
     SIZES,
     Function,
     Kind,
     kind_of,
     rebuilt,
     replaced,
+    target_of,
     tensors_in,
 )
 from fldp_audit.engine.layout import in_storage_order
@@ -41,6 +44,10 @@ Rule = Callable[..., Any]
 WeightGradients = Callable[[Tensor], Iterable[tuple[Tensor, RecordGradients]]]
 
 _HELD = "_fldp_audit_records"
+_ESCAPES = (
+    "it runs an autograd.Function, a checkpoint, a backward hook or TorchScript. Use torch's own"
+    " operations instead"
+)
 
 
 class Ragged(NamedTuple):
@@ -77,11 +84,10 @@ class _Held:
 
 
 @lru_cache(maxsize=1024)
-def _blank(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Code that gets past the `Lockstep` reads this, and vetting notices."""
+def _blank(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """Code that gets past the `Lockstep` fails on it, or returns a tensor that has no values either."""
     with torch.inference_mode(False):
-        value = torch.nan if dtype.is_floating_point else 0
-        return torch.full((), value, dtype=dtype, device=device).expand(shape[1:])
+        return torch.empty(shape[1:], dtype=dtype, device="meta")
 
 
 def is_own(value: object) -> bool:
@@ -99,15 +105,24 @@ class Lockstep(TorchFunctionMode):
     Assumes that each rule keeps the records' axis apart, which tests compare with the loop.
     """
 
-    def __init__(self, records: int, rules: Mapping[Function, Rule], random: SecureRandom) -> None:
+    def __init__(
+        self,
+        records: int,
+        rules: Mapping[Function, Rule],
+        random: SecureRandom,
+        before_write: Callable[[Tensor], None] = lambda _: None,
+    ) -> None:
+        """`before_write` is told of each tensor that all records share, before it is written to."""
         super().__init__()
-        self.records, self.random, self._rules = records, random, rules
+        self.records, self._random, self._rules = records, random, rules
+        self._before_write = before_write
         self.uses: list[Use] = []
         self.activations = 0
         self.obstacle: BaseException | None = None  # stands even if the model's code caught it
-        self.has_told_python = False
+        self.has_told_python = self.has_written = False
+        self.may_pad, self.has_padded = True, False  # see `rules.recurrent`
         self.types: Any = ()
-        self._token = object()
+        self._token, self._tracks_gradients = object(), torch.is_grad_enabled()
         self._reads_random = self._gives_random = self._wrote_random = False
 
     def stand_in(
@@ -117,9 +132,14 @@ class Lockstep(TorchFunctionMode):
             raise Unbatchable("a rule lost the records' axis. Please report this")
         if values.stride(0) == 0:  # a write to one record would reach the others
             values = values.clone(memory_format=torch.contiguous_format)
-        stand_in = _blank(shape, values.dtype, values.device).detach()
+        stand_in = _blank(shape, values.dtype).detach().requires_grad_(values.requires_grad)
         setattr(stand_in, _HELD, _Held(values, self._token, self._gives_random, present, is_fresh))
         return stand_in
+
+    def draws(self) -> SecureRandom:
+        """A rule calls it whenever its result is random."""
+        self._gives_random = True
+        return self._random
 
     def ragged(self, tensor: Tensor) -> Ragged | None:
         held = getattr(tensor, _HELD, None)
@@ -129,6 +149,8 @@ class Lockstep(TorchFunctionMode):
         """(records, *tensor.shape). A weight gets a copy for each record, and so a gradient for each."""
         held: _Held | None = getattr(tensor, _HELD, None)
         if held is None:
+            if tensor.is_meta:
+                raise Unbatchable(_ESCAPES)
             copies = tensor.detach().expand(self.records, *tensor.shape)
             if tensor.requires_grad and torch.is_grad_enabled():
                 self.watch(
@@ -142,7 +164,7 @@ class Lockstep(TorchFunctionMode):
             count = self.agreed(held.present.sum(dim=1).tolist())
             held.values = held.values[held.present].unflatten(0, (self.records, count))
             held.present = None
-            tensor.data = _blank(held.values.shape, tensor.dtype, tensor.device)
+            tensor.data = _blank(held.values.shape, tensor.dtype)
         held.is_fresh = False
         return held.values
 
@@ -153,9 +175,9 @@ class Lockstep(TorchFunctionMode):
         if is_trained and output.requires_grad:
             self.uses.append(Use(get_gradient_edge(output), gradients))
 
-    def agreed(self, ways: Sequence[Any]) -> Any:
-        """The value that all records have."""
-        self.has_told_python = True
+    def agreed(self, ways: Sequence[Any], *, is_told: bool = True) -> Any:
+        """The value that all records have. Unless `is_told`, the model's code will not learn it."""
+        self.has_told_python |= is_told
         if self._reads_random or self._wrote_random:
             # Doing the pass again for each group would draw again, until the group agrees.
             raise Unbatchable("it branches on a random number. Use torch.where instead")
@@ -167,40 +189,64 @@ class Lockstep(TorchFunctionMode):
         self, func: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in ALIKE_FOR_ALL or (func in SIZES and self.ragged(args[0]) is None):
+        if func in FORMS or (func in SIZES and self.ragged(args[0]) is None):
             return func(*args, **kwargs)
-        kind, tensors = kind_of(func), tensors_in(kwargs.values(), tensors_in(args, []))
-        held: list[_Held] = [each for tensor in tensors if (each := getattr(tensor, _HELD, None))]
-        if not (held or kind.is_never_shared):
-            return func(*args, **kwargs)
-        self.types, self._reads_random = types, any(each.is_random for each in held)
-        self._gives_random = self._reads_random or kind.draws
+        if func in PLACES:
+            return func(getattr(args[0], _HELD).values if is_own(args[0]) else args[0])
         try:
-            return self._call(func, kind, args, kwargs)
-        except (Unbatchable, Diverged) as obstacle:
-            self.obstacle = self.obstacle or obstacle
+            self.types = types
+            return self._call(func, kind_of(func), args, kwargs)
+        except (Exception, Diverged) as obstacle:
+            # An error may be due to one record, so the others must not take its `except` branch.
+            if self.records > 1 or isinstance(obstacle, Unbatchable):
+                self.obstacle = self.obstacle or obstacle
+            self.has_told_python = True
             raise
 
     def _call(self, func: Function, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Any:
-        target = None
-        if "out" in kwargs and kwargs["out"] is not None:
-            raise Unbatchable(f"it calls {kind.name} with out=. Use the returned tensor instead")
-        if kind.writes or kwargs.get("inplace"):
-            target = tensors_in(kwargs.values(), tensors_in(args, []))[0]
-            if not is_own(target):
-                raise Unbatchable(
-                    f"{kind.name} writes to a tensor that all records share. Use an operation that"
-                    " returns a new tensor, or make the target with x.new_zeros"
-                )
-            held: _Held = getattr(target, _HELD)
-            if held.is_fresh:  # autograd is slow to undo a write to a view
-                held.values, held.is_random = held.values.clone(), self._gives_random
-            # Other views of the target's memory do not know that it has become random.
-            self._wrote_random |= self._gives_random and not held.is_random
+        tensors, target = (
+            tensors_in(kwargs.values(), tensors_in(args, [])),
+            target_of(kind, args, kwargs),
+        )
+        held: list[_Held] = [each for tensor in tensors if (each := getattr(tensor, _HELD, None))]
+        is_switch = kind.name == "_set_grad_enabled"
+        # Only an autograd.Function turns gradients off without a call that passes through here.
+        is_in_function = (held or is_switch) and torch.is_grad_enabled() != self._tracks_gradients
+        if is_in_function or sum(each.is_meta for each in tensors) > len(held):
+            raise Unbatchable(_ESCAPES)
+        if is_switch:
+            self._tracks_gradients = args[0]
+        if not (held or kind.is_never_shared):
+            if target is not None:
+                self.has_written = True
+                self._before_write(target)
+            return func(*args, **kwargs)
+        self._reads_random = self._gives_random = any(each.is_random for each in held)
         if func in SIZES:
             if func is not Tensor.size or len(args) == 1 or args[1] % args[0].ndim == 0:
                 self.values(args[0])
             return func(*args, **kwargs)
+        if target is None:
+            return self._for_each(func, kind, args, kwargs, None)
+        if kwargs.get("out") is not None:
+            raise Unbatchable(f"it calls {kind.name} with out=. Use the returned tensor instead")
+        if not is_own(target):
+            raise Unbatchable(
+                f"{kind.name} writes to a tensor that all records share. Use an operation that"
+                " returns a new tensor, or make the target with x.new_zeros"
+            )
+        written: _Held = getattr(target, _HELD)
+        if is_fresh := written.is_fresh:  # autograd is slow to undo a write to a view
+            written.values = written.values.clone()
+        result = self._for_each(func, kind, args, kwargs, target)
+        if self._gives_random and not written.is_random:
+            # Other views of the target's memory do not know that it has become random.
+            written.is_random, self._wrote_random = True, self._wrote_random or not is_fresh
+        return result
+
+    def _for_each(
+        self, func: Function, kind: Kind, args: Any, kwargs: dict[str, Any], target: Tensor | None
+    ) -> Any:
         if rule := self._rules.get(func):
             try:
                 return self._handed_over(rule(self, func, *args, **kwargs), target)
@@ -208,6 +254,7 @@ class Lockstep(TorchFunctionMode):
                 pass
         if kind.reaches_memory:
             raise Unbatchable(f"{kind.name} reaches past torch's operations. Use those instead")
+        self._gives_random |= kind.draws
         return self._without_rule(func, (args, kwargs), target)
 
     def _handed_over(self, result: Any, target: Tensor | None) -> Any:
@@ -242,9 +289,9 @@ class Lockstep(TorchFunctionMode):
             return mine[id(target)]
 
         shape = None if target is None else target.shape
-        # This also refuses bad arguments, with some of which `torch.vmap` would mix the records.
-        first = call([values[0].clone() for values in own.values()], torch.clone)
-        if tensors_in([first], []):
+        if kind_of(func).suits_vmap:
+            # This refuses bad arguments, with some of which `torch.vmap` would mix the records.
+            call([values[0].clone() for values in own.values()], torch.clone)
             each = torch.vmap(lambda _, *one: call(one, lambda same: same), randomness="different")
             with suppress(RuntimeError, ValueError, TypeError):
                 return self._handed_over(each(torch.empty(self.records), *own.values()), target)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fldp_audit.engine import record_gradients
 from fldp_audit.engine.backend import Backend, OutputGradient
-from fldp_audit.engine.copies import Snapshot
+from fldp_audit.engine.model_state import ModelState, ReadOnlyParameters
 from fldp_audit.engine.obstacles import Diverged, Unbatchable
 from fldp_audit.engine.record_gradients import Explicit, Part
 from fldp_audit.engine.sampling import Batch
@@ -40,9 +40,9 @@ class OneModelBackend(Backend):
         self.listener: Listener = _raise
 
     @cached_property
-    def snapshot(self) -> Snapshot:
+    def state(self) -> ModelState:
         """Taken at the first pass. The model's mode must not change after that."""
-        return Snapshot(self.model)
+        return ModelState(self.model)
 
     @property
     def fallback(self) -> "OneModelBackend | None":
@@ -167,11 +167,16 @@ class RecordByRecord(OneModelBackend):
         self.chunk = min(max(_GRADIENT_VALUES_AT_ONCE // self.layout.size, 4), 256)
 
     def _alone(self, record: Tensor) -> Tensor:
-        self.snapshot.restore_attributes()
-        self.snapshot.restore_buffers()
-        outputs: Tensor = self.model(record.clone())
+        state = self.state
+        try:
+            with ReadOnlyParameters(state):
+                outputs: Tensor = self.model(record.clone())
+        finally:
+            state.restore_containers()
+            state.restore_values()
         return outputs
 
+    @torch.enable_grad()
     def _gradient(self, record: Tensor, label: Tensor) -> Tensor:
         outputs, parameters = self._alone(record), list(self.parameters.values())
         if not outputs.requires_grad:

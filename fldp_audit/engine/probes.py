@@ -1,6 +1,7 @@
 """Made-up records, and a model made ready by trying it on them."""
 
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -36,11 +37,11 @@ def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters(), Tensor()).device
 
 
-def tried(model: nn.Module, features: Tensor) -> Tensor:
+def tried(model: nn.Module, features: Tensor) -> Any:
     """The outputs, with the same random choices on every call."""
-    with torch_seeded(0), host_seeded(0), torch.no_grad():
-        outputs: Tensor = model(features.clone())
-    return outputs
+    with torch_seeded(0), host_seeded(0):
+        outputs = model(features.clone())
+    return outputs.detach() if isinstance(outputs, Tensor) else outputs
 
 
 def _on_a_few(model: nn.Module, input_shape: tuple[int, ...]) -> tuple[Tensor, tuple[int, ...]]:

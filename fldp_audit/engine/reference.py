@@ -33,6 +33,7 @@ class OpacusReference(RecordByRecord):
         outputs: Tensor = self.model(features)
         return outputs
 
+    @torch.enable_grad()
     def addition(self, chunk: Batch, clip_norm: float | None) -> Callable[[Tensor], object]:
         added = chunk.shares.new_zeros(self.layout.size)
         views = self.layout.views(added)

@@ -24,6 +24,10 @@ def refuse_by_name(model: nn.Module) -> None:
             raise Refusal(f"The model's state {name!r} is not a tensor, so it cannot be stored.")
     for path, layer in model.named_modules():
         name = f"The model's layer {path or 'itself'!r} ({type(layer).__name__})"
+        if isinstance(layer, torch.jit.ScriptModule):
+            raise Refusal(
+                f"{name} is TorchScript, which cannot be examined. Give its Python class."
+            )
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and (
             layer.max_norm is not None or layer.scale_grad_by_freq
         ):
@@ -41,11 +45,15 @@ def state_of(model: nn.Module) -> State:
     return dict((*model.named_parameters(), *model.named_buffers()))
 
 
+def _is_same(left: Tensor, right: Tensor) -> bool:
+    return left is right or left.equal(right) or left.nan_to_num().equal(right.nan_to_num())
+
+
 def refuse_state(before: State, model: nn.Module, *, repeats: bool = True) -> None:
     altered = [
         name
         for name, value in state_of(model).items()
-        if name not in before or not value.equal(before[name])
+        if name not in before or not _is_same(value, before[name])
     ]
     if altered or not repeats:
         culprit = f" ({altered[0]!r})" if altered else ""

@@ -28,7 +28,7 @@ from fldp_audit.engine.one_model import OneModelBackend
 from fldp_audit.engine.precision import use_full_precision
 from fldp_audit.engine.randomness import SecureRandom
 from fldp_audit.engine.sampling import Batch, Draw, Records, gathered_batches, masked_batches
-from fldp_audit.engine.threads import on_all_cores, torch_seeded
+from fldp_audit.engine.threads import host_seeded, on_all_cores, torch_seeded
 from fldp_audit.engine.vetting import Engine, MadeUpLabels, vet
 
 AnyBackend = TypeVar("AnyBackend", bound=Backend)
@@ -174,6 +174,8 @@ class Trainer:
             for step, (total, (batch, rows)) in enumerate(
                 zip(noise, self._batches(records, cohort, random), strict=True)
             ):
+                if not backend.stacks:  # torch keeps only 32 bits of a seed, so each step gets more
+                    torch.default_generator.manual_seed(secrets.randbits(32))
                 bare = total.clone() if observer else total
                 if batch.labels.numel():  # an empty batch is still a step, with noise
                     backend.add_gradients(total, weights, batch, recipe.clip_norm)
@@ -227,9 +229,9 @@ class Trainer:
             small = self.layout.size * cohort.batch_sizes.sum() < _SMALL_WORK
             yield from on_all_cores(work, stacks, small=small)
             return
-        # Dropout draws from torch's generator. If its masks were known, one record's presence
+        # The model may draw from the global generators. If its draws were known, one record's presence
         # would shift those of all later records, and change their gradients too.
-        with torch_seeded(secrets.randbits(63)):
+        with torch_seeded(secrets.randbits(63)), host_seeded(secrets.randbits(63)):
             yield from on_all_cores(work, stacks)
 
     def sum_without_dropout(

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fldp_audit.common.errors import Refusal
 from fldp_audit.engine.backend import Backend, OutputGradient, clipped_sum
 from fldp_audit.engine.batch_norm import hold_statistics
-from fldp_audit.engine.batched import DRAWS_ON_HOST, Batched
+from fldp_audit.engine.batched import DRAWS_ON_HOST, MAY_PAD, Batched
 from fldp_audit.engine.copies import copy_of
 from fldp_audit.engine.layout import Layout
 from fldp_audit.engine.notices import warn_of_slow_path
@@ -86,7 +86,7 @@ class _Comparison:
 
     def __init__(self, model: nn.Module, output_gradient: OutputGradient, batch: Batch) -> None:
         self._model, self._output_gradient, self._batch = model, output_gradient, batch
-        self._layout = Layout(model)
+        self._layout, self.has_padded = Layout(model), False
         self._weights = self._layout.weights_of(model)[None]
 
     def sum_by(self, kind: type[Backend], *, with_dropout: bool = False) -> Tensor:
@@ -96,7 +96,9 @@ class _Comparison:
             without_dropout(backend.model)
         if isinstance(backend, Batched):
             backend.fallback = None
-        return clipped_sum(backend, self._weights, self._batch, _CLIP_NORM)[0]
+        total = clipped_sum(backend, self._weights, self._batch, _CLIP_NORM)[0]
+        self.has_padded |= isinstance(backend, Batched) and backend.has_padded
+        return total
 
     def _wrong_parameter(self, kind: type[Backend]) -> str | None:
         exact = self.sum_by(RecordByRecord)
@@ -116,9 +118,8 @@ class _Comparison:
                 return
             self._weights = _nudged(self._weights, _SMALL_NUDGE)
         raise Unbatchable(
-            f"the gradient of {name!r} comes out otherwise when many records are taken at once. Use"
-            " torch's own operations in place of an autograd.Function, a hook on gradients or"
-            " TorchScript, and draw random numbers only in training mode"
+            f"the gradient of {name!r} comes out otherwise when many records are taken at once. "
+            "Draw random numbers only in training mode, and put no hook on a gradient"
         )
 
 
@@ -172,7 +173,9 @@ def vet(
             labels = made_up_labels(torch.arange(_COMPARED_RECORDS)).to(device)
             batch = features[: len(labels)], labels, features.new_ones(len(labels))
             comparison = _Comparison(model, output_gradient, Batch(*(each[None] for each in batch)))
-            return Vetted(ready, _fastest_exact(model, engine, comparison))
+            backend = _fastest_exact(model, engine, comparison)
+            setattr(ready, MAY_PAD, comparison.has_padded)
+            return Vetted(ready, backend)
     except Refusal:
         raise
     except Exception as failure:

@@ -70,6 +70,13 @@ class Reference:
         outputs = torch.func.functional_call(self._model, weights, record[None].clone())
         return self._loss(outputs, label[None])[0]
 
+    def _own_loss_or_nan(self, weights: dict[str, Tensor], record: Tensor, label: Tensor) -> Tensor:
+        """A record on which the model fails is then unstable, and the rest of its batch is examined."""
+        try:
+            return self._own_loss(weights, record, label)
+        except Exception:
+            return next(iter(weights.values())).sum() * torch.nan
+
     def _gradients(self, weights: Tensor, features: Tensor, labels: Tensor) -> Tensor:
         """Each record has its own copy of the weights, and so its own gradient."""
         named = self._layout.views(weights)
@@ -82,7 +89,7 @@ class Reference:
             self._is_vectorised = False
             each = zip(*(copy.unbind() for copy in copies.values()), strict=True)
             owns = (dict(zip(copies, own, strict=True)) for own in each)
-            losses = torch.stack(list(map(self._own_loss, owns, features, labels)))
+            losses = torch.stack(list(map(self._own_loss_or_nan, owns, features, labels)))
         found = torch.autograd.grad(losses.sum(), list(copies.values()), materialize_grads=True)
         return self._layout.flatten(dict(zip(copies, found, strict=True)), leading=1)
 

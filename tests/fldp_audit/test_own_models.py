@@ -103,7 +103,7 @@ def test_every_attack_copes_even_with_rows_on_which_the_model_fails(factory, tmp
     assert audit.verdict == "no-violation-found"
     assert "membership" in {finding.family for finding in audit.findings}
     if factory is packed_gru:
-        with pytest.raises(fldp_audit.Refusal, match="fails on record 1: .*Length"):
+        with pytest.raises(fldp_audit.Refusal, match=r"fails on record 1: .*Length"):
             fldp_audit.predict(run.folder, x, model=factory)
 
 

@@ -54,6 +54,8 @@ def _attention(
     query, key, value = map(folded, (query, key, value))
     mask = None if attn_mask is None else folded(attn_mask)
     if not (dropout_p and query.is_cpu) or enable_gqa:
+        if dropout_p:
+            step.draws()
         settings = {"scale": scale, "enable_gqa": enable_gqa}
         return unfolded(step, function(query, key, value, mask, dropout_p, is_causal, **settings))
     if is_causal:

@@ -32,7 +32,7 @@ def dropout_mask(random: SecureRandom, values: Tensor, chance: float) -> Tensor:
 def dropped(step: Lockstep, values: Tensor, chance: float, inplace: bool = False) -> Tensor:
     if not chance:
         return values
-    mask = dropout_mask(step.random, values, chance)
+    mask = dropout_mask(step.draws(), values, chance)
     return values.mul_(mask) if inplace else values * mask
 
 
@@ -50,4 +50,5 @@ def _of_channels(
     step: Lockstep, function: Function, source: Tensor, p: float, training: bool, inplace: bool
 ) -> Tensor:
     require(not inplace)
+    step.draws()
     return unfolded(step, function(folded(step, source), p, training))

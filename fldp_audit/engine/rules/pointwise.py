@@ -53,6 +53,8 @@ def _where(step: Lockstep, function: Function, first: Any, second: Any, third: A
 @rules.of("to type_as float double half long int bool cpu contiguous")
 def _cast(step: Lockstep, function: Function, source: Tensor, *args: Any, **kwargs: Any) -> Any:
     require(is_own(source) and "memory_format" not in kwargs)
+    require(not any(map(is_own, kwargs.values())))
+    args = tuple(step.values(each) if is_own(each) else each for each in args)
     if (ragged := step.ragged(source)) and function is not Tensor.contiguous:
         values = function(ragged.values, *args, **kwargs)
         return Ragged(values, ragged.present.to(values.device))
@@ -98,6 +100,12 @@ def _into_python(step: Lockstep, function: Function, source: Tensor) -> Shared:
     values = step.values(source).detach()
     step.agreed((values != 0 if function is Tensor.__bool__ else values).tolist())
     return Shared(function(values[0]))
+
+
+@rules.of("one_hot")
+def _one_hot(step: Lockstep, function: Function, source: Tensor, num_classes: int) -> Any:
+    require(type(num_classes) is int and num_classes > 0)
+    return function(step.values(source), num_classes)
 
 
 rules[Tensor.requires_grad.__get__] = (  # type: ignore[attr-defined]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fldp_audit.engine.calls import Function
 from fldp_audit.engine.lockstep import Lockstep, Ragged, Shared
+from fldp_audit.engine.obstacles import Unbatchable
 from fldp_audit.engine.rules.dropout import dropped
 from fldp_audit.engine.rules.linear import Gradients, affine, dense_gradients
 from fldp_audit.engine.rules.table import Rules, folded, require, require_shared, unfolded
@@ -132,7 +133,7 @@ def _recurrent(
 @rules.of(" ".join(f"{name}_cell" for name in _SCANS))
 def _cell(step: Lockstep, function: Function, source: Tensor, state: Any, *weights: Any) -> Any:
     require_shared(*weights)
-    require(not torch.is_autocast_enabled(source.device.type))
+    require(not torch.is_autocast_enabled(weights[0].device.type))
     given = [state] if isinstance(state, Tensor) else state
     scan, first = _SCANS[function.__name__.removesuffix("_cell")], [folded(step, e) for e in given]
     states = _one_way(step, scan, folded(step, source)[None], first, weights)
@@ -153,7 +154,7 @@ def _pack(
     values = step.values(source).select(1 if batch_first else 2, 0)
     own = step.values(lengths).to(values.device)
     require(own.shape[1:] == (1,))
-    if not step.agreed(((own > 0) & (own <= values.shape[1]))[:, 0].tolist()):
+    if not step.agreed(((own > 0) & (own <= values.shape[1]))[:, 0].tolist(), is_told=False):
         raise RuntimeError("The length of a packed sequence must be from 1 to its padded length.")
     batch_sizes = torch.ones(values.shape[1], dtype=torch.int64)
     setattr(batch_sizes, "is_padded", True)  # noqa: B010
@@ -171,11 +172,17 @@ def _unpack(
     padding_value: float,
     total_length: int,
 ) -> tuple[Tensor, Tensor]:
-    """Each record is padded as if its batch held a sequence of full length."""
+    """A record alone would get no padding, so vetting must have seen that the model ignores it."""
     packed = step.ragged(source)
     require(packed and _is_one_sequence(batch_sizes, packed))
     assert packed is not None
     values, present = packed
+    step.has_padded |= not present.all()
+    if not (step.may_pad or step.agreed(present.all(dim=1).tolist(), is_told=False)):
+        raise Unbatchable(
+            "no made-up record showed whether it reads the padding after pad_packed_sequence. Pad"
+            " your sequences with zeros"
+        )
     padded = values.new_full((step.records, total_length, *values.shape[2:]), padding_value)
     where = present.view(*present.shape, *(1,) * (values.ndim - 2))
     padded[:, : values.shape[1]] = values.where(where, padding_value)

@@ -71,6 +71,7 @@ def _along(
     step: Lockstep, function: Function, source: Tensor, dim: Any, *args: Any, **kwargs: Any
 ) -> Any:
     require(not any(isinstance(each, Tensor) for each in (*args, *kwargs.values())))
+    require(not args or function.__name__ not in ("flip", "squeeze"))  # which would be more axes
     dims = _axes(dim, source.ndim)
     return function(step.values(source), dims, *args, **kwargs)
 

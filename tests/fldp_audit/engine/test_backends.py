@@ -287,6 +287,7 @@ REFUSED = {
     "keeps state": with_layers(remembering_in_python),
     "outputs of shape": lambda: nn.Linear(6, 1),
     "fails on input": lambda: nn.Linear(5, CLASSES),
+    "is TorchScript": lambda: torch.jit.script(nn.Linear(6, CLASSES)),
     "no trainable": lambda: nn.Linear(6, CLASSES).requires_grad_(False),
     "float32": lambda: nn.Linear(6, CLASSES).double(),
 }

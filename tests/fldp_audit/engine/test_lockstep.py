@@ -1,14 +1,19 @@
 """No input can make one record affect another, whatever the model's code does with its batch."""
 
 import random
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from fldp_audit.engine import Trainer
+from fldp_audit import Refusal
+from fldp_audit.engine import Cohort, Recipe, Records, Trainer
 from fldp_audit.engine.backend import clipped_sum, cross_entropy_gradient
 from fldp_audit.engine.batched import Batched
+from fldp_audit.engine.obstacles import Unbatchable
 from fldp_audit.engine.one_model import RecordByRecord
 from fldp_audit.engine.sampling import Batch
 
@@ -27,11 +32,6 @@ class Wired(nn.Module):
 def sorts_negative_rows_first(net, x):
     order = (x[:, 0] >= 0).long().argsort(stable=True)
     return net.first(x[order])[order.argsort()]
-
-
-def remembers_the_lowest(net, x):
-    net.low = min(getattr(net, "low", 0.0), x.nan_to_num().min().item())
-    return net.first(x - net.low)
 
 
 def fails_for_some(net, x):
@@ -60,6 +60,41 @@ def writes_to_a_shared_tensor(net, x):
     return net.first(x)
 
 
+def catches_a_bad_index(net, x):
+    rows = []
+    for row in x:
+        try:
+            rows.append(row * torch.arange(3.0).gather(0, (row[:1] < -4).long() * 9 + 1))
+        except RuntimeError:
+            rows.append(-row)
+    return net.first(torch.stack(rows))
+
+
+def rarely(change):
+    return lambda net, x: net.first(change(net, x) if (x < 0).any() else x)
+
+
+def written_where_expanded(net, x):
+    own = torch.arange(6.0).expand_as(x).type_as(x)
+    return x + own.masked_fill_(x < 0, 5)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+class Rounded(Reversed):
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+
 # Probes lie between 0 and 2, and are few. Each of these is harmless on them.
 HIDDEN = {
     "sorts": sorts_negative_rows_first,
@@ -68,6 +103,13 @@ HIDDEN = {
     "branch on values": lambda net, x: net.first(x.flip(0) if (x < 0).any() else x),
     "values through NumPy": lambda net, x: net.first(x - min(x.nan_to_num().numpy().min(), 0)),
     "a function that has no rule": lambda net, x: net.first(x - x.clamp(max=0).unique().nansum()),
+    "catches a bad index": catches_a_bad_index,
+    "flips several axes": rarely(lambda net, x: x.view(-1, 2, 3).flip(2, 0).flatten(1)),
+    "fills the last place": rarely(lambda net, x: x.index_fill(1, (x[0, :1] > 0).long() - 1, 7)),
+    "writes where it expanded": rarely(written_where_expanded),
+    "a gradient of its own": rarely(lambda net, x: Reversed.apply(net.first(x))),
+    "a function of its own": rarely(lambda net, x: Rounded.apply(net.first(x))),
+    "gets past the stand-in": rarely(lambda net, x: torch.autograd.Variable(x)),
     "catches everything": catches_everything,
     "reads past its record": reads_past_its_record,
     "writes to a shared tensor": writes_to_a_shared_tensor,
@@ -105,6 +147,7 @@ def test_a_paid_evaluation_sees_each_record_alone(name):
     ("wiring", "advice"),
     [
         (lambda net, x: net.first(x * (torch.rand(len(x), 1) < 2)), None),
+        (lambda net, x: net.first(torch.no_grad()(torch.tanh)(x)), None),
         (lambda net, x: net.first(-x if torch.rand(1) > 2 else x), "Use torch.where"),
         (lambda net, x: net.first(-x if random.random() > 2 else x), "Draw them from torch"),
         (lambda net, x: net.first(torch.from_numpy(x.numpy())), "numpy reaches past"),
@@ -158,13 +201,117 @@ def test_each_record_gets_random_draws_of_its_own(noise):
     assert len(outputs.unique(dim=0)) == 8
 
 
-def test_no_record_leaves_a_trace_in_an_attribute():
-    model, features = Wired(remembers_the_lowest), torch.rand(9, *SHAPE)
-    trainer, labels = Trainer(model, SHAPE, CLASSES), torch.arange(9) % 3
-    weights, other = trainer.layout.weights_of(model), features.clone()
-    other[0] = -50
-    sums = [
-        trainer.sum_without_dropout(weights, (x, labels, torch.ones(9)), 0.1)
-        for x in (features, other)
-    ]
-    assert (sums[0] - sums[1]).norm() <= 0.2
+def lowest(x):
+    return x.nan_to_num().min().clamp(max=0).item()
+
+
+def in_an_attribute(net, x):
+    net.low = min(getattr(net, "low", 0.0), lowest(x))
+    return net.low
+
+
+def in_an_object(net, x):
+    net.helper.seen["lowest"].append(lowest(x))
+    return min(net.helper.seen["lowest"])
+
+
+def written_to(name):
+    def remember(net, x):
+        if lowest(x) < 0:
+            getattr(net, name).data.clamp_(max=lowest(x))
+        return getattr(net, name).detach()
+
+    return remember
+
+
+@pytest.mark.parametrize("kind", [Batched, RecordByRecord])
+@pytest.mark.parametrize(
+    "remember",
+    [in_an_attribute, in_an_object, *map(written_to, ("buffer", "tensor", "frozen", "trained"))],
+)
+def test_no_record_leaves_a_trace_in_the_model(remember, kind):
+    model = Wired(lambda net, x: net.first(x - remember(net, x)))
+    model.buffer, model.tensor = nn.Buffer(torch.zeros(1)), torch.zeros(1)
+    model.frozen, model.trained = (nn.Parameter(torch.zeros(1), each) for each in (False, True))
+    model.helper = SimpleNamespace(seen={"lowest": []})
+    trainer, features = Trainer(model, SHAPE, CLASSES), torch.rand(9, *SHAPE)
+    trainer.backend, weights = kind, trainer.layout.weights_of(model)[None]
+    before = trainer.predict(weights, features)
+    trainer.predict(weights, -50 * features)
+    assert trainer.predict(weights, features).equal(before)
+    assert not model.frozen
+
+
+def test_a_model_that_writes_to_a_parameter_is_refused_though_nothing_changes_yet():
+    def clamped(net, x):
+        net.first.weight.data.clamp_(-9, 9)
+        return net.first(x)
+
+    with pytest.raises(Refusal, match="writes to its own parameter 'first"):
+        Trainer(Wired(clamped), SHAPE, CLASSES)
+
+
+@pytest.mark.parametrize(
+    "look_up",
+    [
+        lambda x, rows: nn.functional.one_hot(rows, 6).float(),
+        lambda x, rows: nn.functional.embedding(rows, x.view(6, 1)),
+        lambda x, rows: torch.embedding(x.view(6, 1), rows),
+        lambda x, rows: x[:, rows],
+        lambda x, rows: x.index_select(1, rows),
+    ],
+)
+def test_an_index_out_of_range_fails_wherever_its_record_stands(look_up):
+    model = Wired(lambda net, x: net.first(x + look_up(x, x[:, 0].long())))
+    backend, features = Batched(model, cross_entropy_gradient), torch.ones(5, *SHAPE)
+    backend.listener, features[2, 0] = lambda _: None, 7
+    outputs = backend.outputs(backend.layout.weights_of(model)[None], features)[0]
+    assert outputs.isnan().any(dim=1).tolist() == [False, False, True, False, False]
+
+
+def noised_through_a_view(x):
+    x = x.clone()
+    x[:, 0].add_(torch.rand(1))
+    return x if x.sum() > 0 else -x
+
+
+@pytest.mark.parametrize("draw", [noised_through_a_view, lambda x: x * random.random()])
+def test_a_draw_that_records_would_share_is_noticed_on_a_rare_branch(draw):
+    model = Wired(rarely(lambda _, x: draw(x)))
+    backend = Batched(model, cross_entropy_gradient)
+    backend.forward(torch.ones(3, *SHAPE))
+    with pytest.raises(Unbatchable, match="random number"):
+        backend.forward(-9 * torch.ones(3, *SHAPE))
+
+
+@pytest.mark.parametrize("draw", [lambda: torch.rand(1), lambda: random.random()])
+def test_a_models_draws_in_training_cannot_be_replayed(draw):
+    model = Wired(lambda net, x: net.first(x * draw() if net.training else x))
+    trainer, updates = Trainer(model, SHAPE, CLASSES), []
+    records = Records(torch.ones(1, *SHAPE), torch.zeros(1, dtype=torch.long))
+    cohort = Cohort.of([np.arange(1)], sample_rate=1, noise_multiplier=0, steps=1)
+    for _ in range(2):
+        torch.manual_seed(0), random.seed(0)
+        updates += trainer.updates(trainer.layout.weights_of(model), records, cohort, Recipe(1))
+    assert not updates[0][1].equal(updates[1][1])
+
+
+def test_padding_that_no_probe_had_is_not_taken_on_trust(caplog):
+    def reads_the_padding(net, x):
+        packed = pack_padded_sequence(net.first(x)[:, :, None], (x >= 0).sum(1), True, False)
+        return pad_packed_sequence(packed, True)[0].mean(1).expand(-1, 6)
+
+    trainer, features = Trainer(Wired(reads_the_padding), SHAPE, CLASSES), torch.ones(6, 6)
+    features -= 2 * features.triu(1)
+    with torch.no_grad():
+        alone = torch.cat([trainer.model(record[None]) for record in features])
+    weights = trainer.layout.weights_of(trainer.model)[None]
+    torch.testing.assert_close(trainer.predict(weights, features)[0], alone)
+    assert "Pad your sequences with zeros" in caplog.text
+
+
+def test_stored_statistics_are_held_in_training_mode():
+    model = nn.Sequential(nn.BatchNorm1d(6).eval(), nn.Linear(6, CLASSES))
+    ready, features = Trainer(model, SHAPE, CLASSES).model.train(), 3 + torch.randn(5, *SHAPE)
+    torch.testing.assert_close(ready(features), model(features))
+    assert not ready[0].running_mean.any()

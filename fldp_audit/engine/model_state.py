@@ -1,0 +1,89 @@
+"""Keeping a record from leaving a trace in a model, where it would reach the next."""
+
+from collections import deque
+from copy import copy
+from logging import Logger
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fldp_audit.common.errors import Refusal
+from fldp_audit.engine.calls import Function, kind_of, target_of
+
+_HOOKS_AND_FLAGS = vars(nn.Module()).keys() - {"_buffers", "_parameters", "_modules"}
+_NOT_THE_MODELS_OWN = type, FunctionType, ModuleType, Logger, nn.Parameter
+
+
+def _reachable(model: nn.Module) -> list[Any]:
+    """Each container, object and array in the model, however deep."""
+    found: dict[int, Any] = {}
+    waiting: list[Any] = [model]
+    while waiting:
+        each = waiting.pop()
+        if id(each) in found or isinstance(each, _NOT_THE_MODELS_OWN):
+            continue
+        found[id(each)] = each
+        if isinstance(each, nn.Module):
+            found[id(vars(each))] = vars(each)
+            waiting += [value for name, value in vars(each).items() if name not in _HOOKS_AND_FLAGS]
+        elif isinstance(each, dict):
+            waiting += each.values()
+        elif isinstance(each, list | tuple | set | deque):
+            waiting += each
+        elif hasattr(each, "__dict__") and not isinstance(each, Tensor):
+            waiting.append(vars(each))
+    return list(found.values())
+
+
+class ModelState:
+    """All that the model holds now. Its parameters are not put back, since it may not write to them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._parameters, parts = dict(model.named_parameters()), _reachable(model)
+        self._containers = [(e, copy(e)) for e in parts if isinstance(e, dict | list | set | deque)]
+        self._tensors = [
+            (each, each.detach().clone()) for each in parts if isinstance(each, Tensor)
+        ]
+        self._arrays = [
+            (each, each.copy())
+            for each in parts
+            if isinstance(each, np.ndarray) and each.flags.writeable
+        ]
+
+    def restore_containers(self) -> None:
+        for container, contents in self._containers:
+            container.clear()
+            (container.update if isinstance(container, dict | set) else container.extend)(contents)
+
+    def restore_values(self) -> None:
+        for tensor, values in self._tensors:
+            tensor.data = values.clone()
+        for array, contents in self._arrays:
+            array[...] = contents
+
+    def refuse_write(self, target: Tensor) -> None:
+        """The parameters are the trainer's weights, or are shared with the model's other copies."""
+        memory = target.untyped_storage().data_ptr() if target.layout == torch.strided else 0
+        for name, parameter in self._parameters.items():
+            if memory and parameter.untyped_storage().data_ptr() == memory:
+                raise Refusal(
+                    f"The model writes to its own parameter {name!r}, which would leak past clipping"
+                    " and noise. Compute a new tensor from the parameter instead."
+                )
+
+
+class ReadOnlyParameters(TorchFunctionMode):
+    def __init__(self, state: ModelState) -> None:
+        super().__init__()
+        self._state = state
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if (target := target_of(kind_of(func), args, kwargs or {})) is not None:
+            self._state.refuse_write(target)
+        return func(*args, **(kwargs or {}))
