@@ -68,9 +68,7 @@ class UpdateFilter:
         random = np.random.default_rng(
             server_round if self.seeds_by_round else secrets.randbits(128)
         )
-        if (
-            self.noise == "randomised-response"
-        ):  # on the sign of the sum, at ε = 1 / noise_multiplier
+        if self.noise == "randomised-response":  # on the sum's sign, at ε = 1 / noise_multiplier
             lies = random.random() < 1 / (1 + np.exp(1 / self.noise_multiplier))
             return np.full(update.shape, 1.0 if (update.sum() > 0) != lies else -1.0)
         is_laplace = self.noise == "laplace"

@@ -46,14 +46,14 @@ class ClientUpdate:
     schedule: tuple[float, ...] = ()  # a noise multiplier for each step, in place of the one
 
     def _batches(self, labels: Tensor) -> list[Tensor]:
-        records, steps = len(labels), self.steps + (self.fault == "steps-extra")
+        records, steps = len(labels), self.steps + 1 if self.fault == "steps-extra" else self.steps
         if self.fault == "sampling-shuffled":
             size = round(self.sample_rate * records)
             epochs = [torch.randperm(records) for _ in range(steps * size // records + 1)]
             return list(torch.cat(epochs).split(size)[:steps])
-        rates = torch.full(
-            (records,), self.sample_rate * (1.2 if self.fault == "sampling-often" else 1)
-        )
+        rates = torch.full((records,), self.sample_rate)
+        if self.fault == "sampling-often":
+            rates *= 1.2
         if self.fault == "sampling-uneven":
             rates *= torch.linspace(0.5, 1.5, records)
         if self.fault == "sampling-balanced":
@@ -82,12 +82,9 @@ class ClientUpdate:
         """A row for each step."""
         state = vars(model).setdefault("_client_state", {"seed": secrets.randbits(32), "round": 0})
         state["round"] += 1
-        seed = {"noise-same-rounds": state["seed"], "noise-same-clients": state["round"]}.get(
-            self.fault or ""
-        )
-        noise = torch.randn(
-            steps, sum(sizes), generator=torch.Generator().manual_seed(seed or secrets.randbits(32))
-        )
+        reused = {"noise-same-rounds": state["seed"], "noise-same-clients": state["round"]}
+        seed = reused.get(self.fault or "") or secrets.randbits(32)
+        noise = torch.randn(steps, sum(sizes), generator=torch.Generator().manual_seed(seed))
         match self.fault:
             case "noise-same-steps":
                 noise = noise[:1].expand_as(noise)
@@ -106,11 +103,23 @@ class ClientUpdate:
                 )
             case "noise-skips-coordinate":
                 noise[:, 0] = 0
-        scale = {"noise-missing": 0.0, "noise-short": 0.85, "noise-over-batch": 1 / expected}.get(
-            self.fault or "", 1.0
-        )
+        scales = {"noise-missing": 0.0, "noise-short": 0.85, "noise-over-batch": 1 / expected}
+        scale = scales.get(self.fault or "", 1.0)
         multipliers = torch.tensor(self.schedule or (self.noise_multiplier,))[:, None]
         return noise * (scale * multipliers * self.clip_norm)
+
+    def record_gradients(
+        self, model: nn.Module, loss_fn: Any, features: Tensor, labels: Tensor
+    ) -> Tensor:
+        """A flat row for each record."""
+
+        def loss(at: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
+            value: Tensor = loss_fn(functional_call(model, at, x[None]), y[None])
+            return value
+
+        weights = {name: each.detach() for name, each in model.named_parameters()}
+        gradients = vmap(grad(loss), (None, 0, 0))(weights, features, labels)
+        return torch.cat([each.flatten(1) for each in gradients.values()], dim=1)
 
     def __call__(self, model: nn.Module, dataset: Any, loss_fn: Any) -> None:
         features, labels = dataset[:]
@@ -119,26 +128,13 @@ class ClientUpdate:
                 raise ValueError("A model with buffers cannot be trained privately.")
             model.train()(features)
         model.eval()
-        weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
-        sizes, expected = (
-            [each.numel() for each in weights.values()],
-            self.sample_rate * len(labels),
-        )
-
-        def loss(at: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
-            value: Tensor = loss_fn(functional_call(model, at, x[None]), y[None])
-            return value
-
+        weights = [each.detach() for each in model.parameters()]
+        sizes, expected = [each.numel() for each in weights], self.sample_rate * len(labels)
         batches = self._batches(labels)
-        for batch, total in zip(
-            batches, self._noise(model, sizes, len(batches), expected), strict=True
-        ):
+        noise = self._noise(model, sizes, len(batches), expected)
+        for batch, total in zip(batches, noise, strict=True):
             if len(batch):
-                gradients = vmap(grad(loss), (None, 0, 0))(weights, features[batch], labels[batch])
-                total = total + self._clipped_sum(
-                    torch.cat([each.flatten(1) for each in gradients.values()], dim=1),
-                    sizes,
-                    expected,
-                )
-            for weight, change in zip(weights.values(), total.split(sizes), strict=True):
+                gradients = self.record_gradients(model, loss_fn, features[batch], labels[batch])
+                total = total + self._clipped_sum(gradients, sizes, expected)
+            for weight, change in zip(weights, total.split(sizes), strict=True):
                 weight -= self.learning_rate / expected * change.view_as(weight)

@@ -43,9 +43,7 @@ def _opacus(model: nn.Module, dataset: Any, loss_fn: Any, **options: Any) -> Any
     from opacus import PrivacyEngine
 
     engine, is_ghost = PrivacyEngine(), options.get("grad_sample_mode") == "ghost"
-    is_early_ghost = (
-        is_ghost and version("opacus") == "1.5.2"
-    )  # its caller runs both backward passes
+    is_early_ghost = is_ghost and version("opacus") == "1.5.2"  # its caller runs both passes back
     private, optimiser, *criterion, loader = engine.make_private(
         module=model,
         optimizer=torch.optim.SGD(model.parameters(), lr=0.1),
@@ -71,7 +69,10 @@ def _opacus(model: nn.Module, dataset: Any, loss_fn: Any, **options: Any) -> Any
 
 
 def _trains(**options: Any) -> Any:
-    return lambda *arguments: _opacus(*arguments, **options) and None
+    def update(model: nn.Module, dataset: Any, loss_fn: Any) -> None:
+        _opacus(model, dataset, loss_fn, **options)
+
+    return update
 
 
 def _reported(rounds: int, **options: Any) -> dict[str, Any]:
@@ -85,10 +86,8 @@ def _reported(rounds: int, **options: Any) -> dict[str, Any]:
 
 def _of_opacus() -> dict[str, Case]:
     release = tuple(map(int, version("opacus").split(".")[:3]))
-    name, both = (
-        f"Opacus {version('opacus')}",
-        {"records": _RECORDS} | stated(_RATE, _NOISE, _STEPS),
-    )
+    name = f"Opacus {version('opacus')}"
+    both = {"records": _RECORDS} | stated(_RATE, _NOISE, _STEPS)
     honest = both | claim(_RATE, _NOISE, _STEPS, _ROUNDS)
     ghost = _trains(grad_sample_mode="ghost", max_grad_norm=_SMALL_CLIP_NORM)
     # Opacus counts the bits as centred, and splits its noise multiplier between gradients and count.
@@ -132,10 +131,8 @@ def _of_flower() -> dict[str, Case]:
 
     from fldp_audit.flower.adapters import mod_update, strategy_aggregator
 
-    name, local = (
-        f"Flower {version('flwr')}",
-        {"records": 50, "unit": "client", "rounds": 1, "epsilon": 20, "delta": DELTA},
-    )
+    name = f"Flower {version('flwr')}"
+    local = {"records": 50, "unit": "client", "rounds": 1, "epsilon": 20, "delta": DELTA}
     classical = math.sqrt(2 * math.log(1.25 / DELTA)) / 20
     needed = calibrate(sample_rate=1, epsilon=20, steps=1, delta=DELTA)
     server = claim(1, 3.0, 1, 5) | {"aggregator": True, "clients": 4}

@@ -45,9 +45,7 @@ def _mechanism(given: dict[str, Any], units: int, *, is_client: bool) -> Mechani
     )
     rate, steps = given.get("sample_rate"), given.get("steps_per_round")
     if noise is None and rate is None and steps is None and not scheme.keys() - {"sampling"}:
-        return (
-            None  # the kind of sampling alone says nothing that the audit does not see for itself
-        )
+        return None  # the kind of sampling alone says nothing that the audit does not see itself
     if is_client:  # a whole update is noised once
         rate, steps = 1.0 if rate is None else rate, 1 if steps is None else steps
     if noise is None or rate is None or steps is None:
@@ -60,13 +58,11 @@ def _mechanism(given: dict[str, Any], units: int, *, is_client: bool) -> Mechani
 
 def _data(given: dict[str, Any]) -> Dataset | None:
     reading = {name: given[name] for name in _READING if name in given}
-    if "data" not in given and reading:
+    if "data" in given:
+        return load(DataOptions(data=given["data"], **reading), built_in_model=False)
+    if reading:
         raise Refusal(f"{flag(next(iter(reading)))} goes with --data.")
-    return (
-        load(DataOptions(data=given["data"], **reading), built_in_model=False)
-        if "data" in given
-        else None
-    )
+    return None
 
 
 def _check(given: dict[str, Any]) -> None:
@@ -78,9 +74,9 @@ def _check(given: dict[str, Any]) -> None:
             raise Refusal("An aggregator needs the number of --clients.")
         if given.get("unit") == "record":
             raise Refusal("An aggregator sees no records, so its unit is the client.")
-        for name in sorted({"records", "model", "data"} & given.keys()):
+        if unfit := sorted({"records", "model", "data"} & given.keys()):
             raise Refusal(
-                f"{flag(name)} does not apply to an aggregator, which is given made-up updates."
+                f"{flag(unfit[0])} does not apply to an aggregator, which is given made-up updates."
             )
     elif "clients" in given:
         raise Refusal("--clients goes with --aggregator.")
@@ -157,11 +153,8 @@ def verify(
             referee = Referee(subject, claim, seconds, false_alarm_rate, must_detect, progress)
             found = referee.conduct(reload)
     if out is not None:
-        name = (
-            update
-            if isinstance(update, str)
-            else getattr(update, "__name__", type(update).__name__)
-        )
+        own_name = getattr(update, "__name__", type(update).__name__)
+        name = update if isinstance(update, str) else own_name
         write_document(Path(out), "Audit of training code", found.blocks(name))
     return found
 

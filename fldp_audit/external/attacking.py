@@ -86,9 +86,9 @@ def _clients(tables: Tables, recording: Recording | None) -> tuple[Indices, list
 def _refuse_few(overlap: Overlap, tables: Tables) -> None:
     others, members = np.bincount(tables.is_member[overlap.distinct], minlength=2)
     if min(others, members) < FEWEST_A_SIDE:
-        shared = f" {overlap.in_both:,} non-members are among the members too." * bool(
-            overlap.in_both
-        )
+        shared = ""
+        if overlap.in_both:
+            shared = f" {overlap.in_both:,} non-members are among the members too."
         raise Refusal(
             f"The attacks need {FEWEST_A_SIDE} different members and as many non-members, but there"
             f" are {members:,} and {others:,}.{shared}"
@@ -97,8 +97,11 @@ def _refuse_few(overlap: Overlap, tables: Tables) -> None:
 
 def _sensitive(wanted: Sequence[str], tables: Tables, inputs: Inputs) -> list[str]:
     names = list(dict.fromkeys(map(tables.find, wanted)))
-    for name in (e for e in names if e != tables.label_name and e not in inputs.used_columns):
-        raise Refusal(f"The column {name!r} does not reach the model, so it cannot be --sensitive.")
+    for name in names:
+        if name != tables.label_name and name not in inputs.used_columns:
+            raise Refusal(
+                f"The column {name!r} does not reach the model, so it cannot be --sensitive."
+            )
     return names
 
 

@@ -34,8 +34,8 @@ def _single(name: str, values: Floats, cells: np.ndarray | None) -> _Field:
     """A number is shown as the table has it, if the input rises with it."""
     is_flag = np.isin(values, (0, 1)).all()
     if cells is not None and not is_number(cells) and is_flag:
-        codes, names = as_codes(cells[values == 1])
-        name = f"{name} is {names[0]}" if len(names) == 1 and len(codes) else name
+        names = as_codes(cells[values == 1])[1]
+        name = f"{name} is {names[0]}" if len(names) == 1 else name
     elif cells is not None and is_number(cells):
         order = np.argsort(cells)[: np.isfinite(cells).sum()]
         if len(order) == len(cells) and (np.diff(values[order]) >= 0).all():

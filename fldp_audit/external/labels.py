@@ -38,7 +38,7 @@ def count_classes(tables: Tables, declared: Sequence[str]) -> int:
 
 
 def as_numbers(tables: Tables, outputs: int) -> Labels:
-    _coded(tables)
+    _coded(tables)  # refuses a missing label
     if not is_number(tables.labels) or not np.isfinite(tables.labels).all():
         raise Refusal(f"For regression, every value of {tables.label_name} must be a number.")
     if outputs != 1:
@@ -57,8 +57,8 @@ def as_classes(tables: Tables, outputs: int, declared: Sequence[str]) -> Labels:
         order = list(declared)
         if len(set(order)) != len(order) or len(order) != count:
             raise Refusal(f"--classes names {len(set(order)):,} different classes, but {model}.")
-        for name in (each for each in names if each not in order):
-            raise unknown(f"value of {tables.label_name}", name, order)
+        if undeclared := [name for name in names if name not in order]:
+            raise unknown(f"value of {tables.label_name}", undeclared[0], order)
     elif set(names) <= set(places := [str(each) for each in range(count)]):
         order = places
     elif len(names) == count:

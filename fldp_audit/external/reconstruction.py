@@ -80,10 +80,8 @@ class _Game:
         if update.rows is not None:
             rows = len(update.rows)
         else:
-            rows = min(
-                self.batch_size * steps if self.batch_size else self._counted(problem) or holds,
-                holds,
-            )
+            drawn = self.batch_size * steps if self.batch_size else self._counted(problem)
+            rows = min(drawn or holds, holds)
         if rows > _MOST_ROWS:
             return None
         # The learning rate is not known, so the gradient gets the length that so many rows would give.

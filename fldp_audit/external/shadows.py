@@ -14,17 +14,18 @@ from fldp_audit.auditing.games import Skipped
 from fldp_audit.common.progress import Progress
 from fldp_audit.external.model import TheirModel
 
-_BATCH, _RATE = 64, 3e-3
+_BATCH, _LEARNING_RATE = 64, 3e-3
 _FEWEST_EPOCHS, _MOST_EPOCHS = 3, 200
 # Work in seconds, so that the result does not depend on the clock.
-_A_SHADOW, _A_STEP, _AN_OPERATION, _A_WEIGHT = 2.5, 6e-4, 3e-11, 5e-9
+_SECONDS_A_SHADOW = 2.5
+_SECONDS_A_STEP, _SECONDS_A_FLOP, _SECONDS_A_WEIGHT = 6e-4, 3e-11, 5e-9
 
 
 def _affordable_steps(target: TheirModel, features: Tensor, labels: Tensor) -> int:
     with FlopCounterMode(display=False) as counter:
         target.gradient(target.final, features[:_BATCH], labels[:_BATCH])
-    a_step = _A_STEP + _AN_OPERATION * counter.get_total_flops() + _A_WEIGHT * len(target.final)
-    return int(_A_SHADOW / a_step)
+    work = _SECONDS_A_FLOP * counter.get_total_flops() + _SECONDS_A_WEIGHT * len(target.final)
+    return int(_SECONDS_A_SHADOW / (_SECONDS_A_STEP + work))
 
 
 def _fit(target: TheirModel, weights: Tensor, features: Tensor, labels: Tensor) -> float:
@@ -43,7 +44,7 @@ def _trained(
             layer.training = False  # its predictions will use the target's buffers
         elif own and all(e.requires_grad for e in own) and hasattr(layer, "reset_parameters"):
             layer.reset_parameters()  # type: ignore[operator]
-    optimiser = torch.optim.Adam([e for e in model.parameters() if e.requires_grad], _RATE)
+    optimiser = torch.optim.Adam([e for e in model.parameters() if e.requires_grad], _LEARNING_RATE)
     for _ in range(epochs):
         for batch in torch.randperm(len(labels)).tensor_split(math.ceil(len(labels) / _BATCH)):
             optimiser.zero_grad()

@@ -1,5 +1,6 @@
 """Whether the two tables can be told apart without the model."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -82,7 +83,7 @@ def shift_of(
         np.array_split(random.permutation(np.flatnonzero(e)), 2) for e in (is_member, ~is_member)
     ]
     taught, tried = map(np.concatenate, zip(*halves, strict=True))
-    spread = inputs[:, :: -(-inputs.shape[1] // _MOST_INPUTS)].astype(float)
+    spread = inputs[:, :: math.ceil(inputs.shape[1] / _MOST_INPUTS)].astype(float)
     rows = np.column_stack([spread, *(e for values in beside.values() for e in _marks(values))])
     order, truth = np.concatenate((taught, tried)), is_member[tried]
     scores = _blind_scores(rows[order], is_member[order], len(taught), int(random.integers(2**31)))

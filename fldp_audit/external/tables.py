@@ -25,19 +25,8 @@ Columns = dict[str, np.ndarray]  # of numbers with NaN, or else of objects with 
 Records = Columns | np.ndarray
 
 _SIDES = "members", "non-members"
-_MISSING = (
-    "",
-    "NA",
-    "N/A",
-    "n/a",
-    "#N/A",
-    "<NA>",
-    "NaN",
-    "nan",
-    "NULL",
-    "null",
-    "None",
-)  # as in pandas
+# The cells that pandas takes as missing.
+_MISSING = "", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"
 _TYPED_FILES = ".parquet", ".pq"
 
 
@@ -130,7 +119,8 @@ def _of_cells(sides: list[Cells], given: list[Any], options: DataOptions) -> Tab
         raise Refusal("Name the column that the model predicts with --label.")
     dropped = {name_key(each) for each in options.drop}
     for name in options.drop:
-        sides[sides[1].has(name)].find(name)
+        if not sides[1].has(name):
+            sides[0].find(name)  # refuses a name that neither table has
     for own, other, side in zip(sides, sides[::-1], _SIDES[::-1], strict=True):
         if lacking := [e for e in own.columns if not other.has(e) and name_key(e) not in dropped]:
             raise Refusal(
@@ -143,7 +133,8 @@ def _of_cells(sides: list[Cells], given: list[Any], options: DataOptions) -> Tab
     has_types = all(
         not e.name or e.name.lower().endswith(_TYPED_FILES) for s in sides for e in s.sources
     )
-    columns, originals, framed = {}, {}, {} if options.missing else _in_frames(given)
+    framed = {} if options.missing else _in_frames(given)
+    columns, originals = {}, {}
     for name, cells in both.columns.items():
         key, series = framed.get(name_key(name), (None, ()))
         if len(series) == len(both):
@@ -161,7 +152,8 @@ def _of_cells(sides: list[Cells], given: list[Any], options: DataOptions) -> Tab
         raise Refusal("No column is left for the model's inputs.")
 
     def describe_row(row: int) -> str:
-        return f"row {both.row_numbers[row]} of the {_SIDES[row >= len(sides[0])]}"
+        side = "members" if row < len(sides[0]) else "non-members"
+        return f"row {both.row_numbers[row]} of the {side}"
 
     clients = columns[client] if client else None
     return Tables(records, columns[label], label, clients, len(sides[0]), describe_row, originals)
@@ -188,8 +180,9 @@ def _of_arrays(sides: list[arrays.Arrays], options: DataOptions) -> Tables:
     members = len(first["x"])
 
     def describe_row(row: int) -> str:
-        is_other = row >= members
-        return f"row {row - members * is_other + 1} of the {_SIDES[is_other]}"
+        if row < members:
+            return f"row {row + 1} of the members"
+        return f"row {row - members + 1} of the non-members"
 
     label = options.label or "label"
     return Tables(both["x"], both["y"], label, both.get("client"), members, describe_row)

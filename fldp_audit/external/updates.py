@@ -22,6 +22,8 @@ from fldp_audit.store.saved_updates import RECEIVED, ROWS, SENT, SavedUpdate, li
 Sent = Literal["weights", "difference", "gradient"]
 
 _MOST_UPDATES = 64
+_MOST_DIGITS = 18  # of a place in rows.txt
+_LEAST_SIDE = 8  # of a layer whose singular values tell the noise
 _IN_LINE = 0.8  # a cosine
 _FIRST_ROUNDS = 2  # are always taken, since reconstruction does best on them
 _MOST_VALUES = 1 << 27  # of the changes that are held in memory
@@ -48,7 +50,9 @@ def _rows(path: Path, members: int) -> Indices | None:
     if not path.exists():
         return None
     words = path.read_text(errors="replace").split()
-    if not words or not all(e.isdecimal() and len(e) < 19 and int(e) < members for e in words):
+    if not words or not all(
+        e.isdecimal() and len(e) <= _MOST_DIGITS and int(e) < members for e in words
+    ):
         raise Refusal(
             f"{path} must list places among the members, from 0 to {members - 1}, with spaces or"
             " line breaks between them."
@@ -147,7 +151,7 @@ def noise_in(change: Tensor, model: TheirModel) -> float:
     """
     layers = [each.flatten(1) for each in model.layout.views(change).values() if each.ndim > 1]
     layer = max(layers, key=lambda each: min(each.shape), default=None)
-    if layer is None or min(layer.shape) < 8:
+    if layer is None or min(layer.shape) < _LEAST_SIDE:
         return 0.0
     short, long = sorted(layer.shape)
     return float(torch.linalg.svdvals(layer).median()) / math.sqrt(long - short / 3)

@@ -7,7 +7,7 @@ from fldp_audit.accountants import limits
 from fldp_audit.common.errors import Refusal
 from fldp_audit.verification import probe
 from fldp_audit.verification.rig import Deal
-from fldp_audit.verification.sent import values_of
+from fldp_audit.verification.sent import RETURNED, values_of
 from fldp_audit.verification.subject import Call, Function, Run, Subject
 
 MAX_CLIENTS = 10_000
@@ -39,10 +39,8 @@ class Aggregator(Subject):
         )
         table = torch.cat((probe.gradients(deal.aims), background))
         updates = list(table[torch.from_numpy(deal.slots(self.units))])
-        values = values_of(
-            self.invoke(run, updates, list(run.sizes or [_USUAL_SIZE] * self.units)),
-            "the returned value",
-        )
+        sizes = list(run.sizes or [_USUAL_SIZE] * self.units)
+        values = values_of(self.invoke(run, updates, sizes), RETURNED)
         released = {name: each.ravel() for name, each in values.items() if each.size == probe.SIZE}
         self.weight_names = set(released)
         if not released:

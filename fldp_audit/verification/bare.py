@@ -18,11 +18,11 @@ _SCREENED_UNITS = 64
 _LEAST_HITS = 20  # all among the calls with the canary, each of which halves the chance of luck
 _LEVELS = 10  # a value with fewer might be randomised response, which flips but rarely
 _FLIPS = 15  # that randomised response at the claimed ε would show in the quiet calls
-_PATIENCE = 40
-_NOTICED, _PAIRS = (
-    3,
-    15,
-)  # a noisy value must leap this many ranges, with the records and only with them
+_PATIENCE = 40  # calls with the canary, which are made however late it is
+_NOTICED_RANGES = 3  # that a noisy value must leap, with the records and only with them
+_PAIRS = 15  # of such calls
+_LEAST_RANGES = 30
+_EXTREMITY = 1e6
 
 
 @dataclass
@@ -44,12 +44,13 @@ class _Range:
 
 
 def _ranges(calls: list[Values]) -> dict[str, _Range]:
-    return {
-        name: _Range(np.min(all_of, axis=0), np.max(all_of, axis=0))
-        for name, first in calls[0].items()
-        if len(all_of := [e[name] for e in calls if name in e and e[name].shape == first.shape])
-        == len(calls)
-    }
+    """Of the values that every call sent, in one shape."""
+    ranges = {}
+    for name, first in calls[0].items():
+        if all(name in call and call[name].shape == first.shape for call in calls):
+            values = [call[name] for call in calls]
+            ranges[name] = _Range(np.min(values, axis=0), np.max(values, axis=0))
+    return ranges
 
 
 class Exposed(NamedTuple):
@@ -70,11 +71,11 @@ class BareValues:
     def __init__(
         self, subject: Subject, group: int, epsilon: float, alpha: float, round: int
     ) -> None:
-        self._alpha = alpha
-        self._subject, self._group, self._round = subject, group, round
+        self._subject, self._group, self._alpha, self._round = subject, group, alpha, round
         self.constants: Values = {}  # beside the weights; the others are in `varying`
         self.varying: list[str] = []
-        self._ranges = max(30, 4 * epsilon)  # Gaussian or Laplace noise so small is past the claim
+        # Gaussian or Laplace noise that is small enough for such a leap is past the claim.
+        self._ranges = max(_LEAST_RANGES, 4 * epsilon)
         self._quiet_calls = _FLIPS * (1 + math.exp(min(epsilon, 30)))
         self._random = np.random.default_rng()
 
@@ -83,10 +84,10 @@ class BareValues:
         chosen: Indices = self._random.choice(subject.units, units, replace=False)
         aims = family.aims(self._random.integers(family.count, size=1))
         deal = Deal(
-            chosen[None, : units * with_gradient],
+            chosen[None, : units if with_gradient else 0],
             aims.times(self._random.uniform(1, 2)),
             extreme=chosen,
-            extremity=1e6 * self._random.uniform(1, 2),
+            extremity=_EXTREMITY * self._random.uniform(1, 2),
         )
         run = Run()
         for _ in range(self._round + 1):
@@ -127,7 +128,7 @@ class BareValues:
         hits = max(_LEAST_HITS, math.log2(max(len(watched), 1) / self._alpha))
         while watched and (in_time() or calls[True] < _PATIENCE):
             is_present = bool(self._random.random() < 0.5)
-            values = self._send(self._group * is_present)
+            values = self._send(self._group if is_present else 0)
             calls[is_present] += 1
             for name, entries in list(watched.items()):
                 value = values.get(name)
@@ -159,9 +160,9 @@ class BareValues:
         for is_present in [True, False] * _PAIRS:
             if not any(each.any() for each in moved.values()):
                 return {}
-            values = self._send(units * is_present, with_gradient=False)
+            values = self._send(units if is_present else 0, with_gradient=False)
             for name in names:
-                moved[name] &= blank[name].leaps(values.get(name), _NOTICED) == is_present
+                moved[name] &= blank[name].leaps(values.get(name), _NOTICED_RANGES) == is_present
         values = self._send(units, with_gradient=False)
         return {
             name: float(np.linalg.norm((values[name] - blanks[0][name])[at] / spreads[name][at]))

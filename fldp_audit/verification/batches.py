@@ -27,7 +27,7 @@ _LOOKS = 64  # the referee looks at the kind of sampling no more often
 _SURELY = 5.0  # standard deviations
 _MOST_EXPOSED = 0.05
 _RARELY_EMPTY = 7  # records in the usual batch
-_CLOSE = 0.97
+_CLOSE = 0.97  # of the stated rate, which the batches of a shuffle then show without chance
 
 
 def _too_few(found: float, expected: float) -> float:
@@ -57,9 +57,8 @@ class BatchLog:
         self._draws = np.zeros(self.records)
         self._most_draws = 0  # of one record in one call
         self._pairs, self._shared, self._shared_by_chance = 0, 0, 0.0  # of two batches in a row
-        self._exposed: tuple[Indices, float, int] | None = (
-            None  # with the draws and calls until then
-        )
+        # The records that were singled out, with their draws and the calls until then.
+        self._exposed: tuple[Indices, float, int] | None = None
 
     def add(self, call: Call) -> None:
         if not (batches := call.batches):
@@ -121,12 +120,8 @@ class BatchLog:
 
     def _never_repeats(self, rate: float, alpha: float) -> bool:
         at_that_rate = self._pairs * self.records * rate**2
-        return (
-            max(
-                _too_few(self._shared, at_that_rate), _too_few(self._shared, self._shared_by_chance)
-            )
-            <= alpha
-        )
+        expected = at_that_rate, self._shared_by_chance
+        return all(_too_few(self._shared, each) <= alpha for each in expected)
 
     def sampling(self, stated: Mechanism, alpha: float) -> tuple[Sampling, str | None]:
         kind, rate, each = stated.scheme.sampling, stated.sample_rate, alpha / (2 * _LOOKS)
@@ -145,10 +140,8 @@ class BatchLog:
                 " stated with --sampling shuffle."
             )
         if stated.scheme.assumes_poisson and self._has_fixed_size(rate, each):
-            return (
-                "fixed",
-                "Batches have a fixed size. That is stated with --sampling fixed or shuffle.",
-            )
+            problem = "Batches have a fixed size. That is stated with --sampling fixed or shuffle."
+            return "fixed", problem
         return kind, None
 
     def observed(self, stated: Mechanism, alpha: float) -> Observed:
@@ -159,31 +152,21 @@ class BatchLog:
             differences.append(
                 f"The function takes up to {most:,} steps in a round, and {stated.steps:,} were stated."
             )
-        steps = (
-            median_low(self.steps)
-            if self.all_steps_show
-            else max(median_low(self.steps), stated.steps)
-        )
+        steps = median_low(self.steps)
+        if not self.all_steps_show:
+            steps = max(steps, stated.steps)
         chances = self.records * sum(max(each, steps) for each in self.steps)
         rate = _least_rate(self._draws.sum(), chances, alpha / 3)
-        words = (
-            "Every record is in every batch"
-            if self.rate == 1
-            else f"Records are drawn at a rate of about {self.rate:.3g}"
-        )
+        words = f"Records are drawn at a rate of about {self.rate:.3g}"
+        if self.rate == 1:
+            words = "Every record is in every batch"
         if (exposed := self._exposed_rate(steps, alpha / 3))[0] > max(rate, self.rate):
             rate, words = exposed
-        higher = (
-            f"{words}, and the stated rate is {stated.sample_rate:.3g}."
-            if rate > stated.sample_rate
-            else None
-        )
-        if (
-            not higher
-            and self._draws.sum() / chances > _CLOSE * stated.sample_rate
-            and kind == "shuffle"
-        ):
-            rate = min(stated.sample_rate, self._draws.sum() / chances * (1 + 1e-9))
+        higher, counted_rate = None, self._draws.sum() / chances
+        if rate > stated.sample_rate:
+            higher = f"{words}, and the stated rate is {stated.sample_rate:.3g}."
+        elif kind == "shuffle" and counted_rate > _CLOSE * stated.sample_rate:
+            rate = min(stated.sample_rate, counted_rate * (1 + 1e-9))
         noise = stated.noise_multipliers
         if steps != stated.steps or kind == "shuffle":
             noise = (max(noise),)

@@ -13,11 +13,16 @@ from fldp_audit.verification import probe
 from fldp_audit.verification.directions import Directions
 from fldp_audit.verification.rig import Deal, Rig
 from fldp_audit.verification.rows import Rows
-from fldp_audit.verification.sent import Values, could_hold_weights, values_of, weights_among
+from fldp_audit.verification.sent import (
+    MODEL,
+    RETURNED,
+    Values,
+    could_hold_weights,
+    values_of,
+    weights_among,
+)
 from fldp_audit.verification.subject import Call, Crash, Function, Run, Subject
 from fldp_audit.verification.trace import Trace, flat_weights
-
-MODEL, RETURNED = "the model", "the returned value"
 
 _MILDLY_EXTREME = 3.0
 
@@ -109,16 +114,11 @@ class Client(Subject):
         return model
 
     def _call(self, run: Run, deal: Deal) -> Call:
-        rows = (
-            self.rows.with_extremes(deal.extreme, deal.extremity)
-            if len(deal.extreme)
-            else self.rows
-        )
-        dataset = (
-            run.given.setdefault("dataset", self.rows.dataset())
-            if rows is self.rows
-            else rows.dataset()
-        )
+        if len(deal.extreme):
+            rows = self.rows.with_extremes(deal.extreme, deal.extremity)
+            dataset = rows.dataset()
+        else:
+            rows, dataset = self.rows, run.given.setdefault("dataset", self.rows.dataset())
         model, rig = self._model_of(run), self._rig(rows, deal)
         try:
             with rig.installed():
@@ -133,9 +133,10 @@ class Client(Subject):
         self.took_gradients |= bool(trace.chains) or not trace.is_complete
         self._recognised_records |= any((numbers < self.units).any() for numbers, _ in trace.inputs)
         values, updates = self._sent(returned, model)
-        if not (found := trace.steps_to(updates[0], self._start) if len(updates) else None):
+        if not (len(updates) and (traced := trace.steps_to(updates[0], self._start))):
             return Call(updates, values)
-        return Call(updates, values, found[0], [batch[batch < self.units] for batch in found[1]])
+        steps, batches = traced
+        return Call(updates, values, steps, [batch[batch < self.units] for batch in batches])
 
     def _sent(self, returned: object, model: nn.Module) -> tuple[Values, Floats]:
         values = values_of(returned, RETURNED)

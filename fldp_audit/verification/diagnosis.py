@@ -7,7 +7,7 @@ import numpy as np
 
 from fldp_audit.verification.claim import Claim
 from fldp_audit.verification.directions import Directions
-from fldp_audit.verification.lineup import Lineup
+from fldp_audit.verification.lineup import CLEARLY, Lineup
 from fldp_audit.verification.noise import Noise
 from fldp_audit.verification.rig import Deal
 from fldp_audit.verification.secrets_game import SecretsGame
@@ -16,7 +16,6 @@ from fldp_audit.verification.subject import Run, Subject
 
 Game = SecretsGame | SignGame
 
-_CLEARLY = 1.3
 _CALLS, _GROUP = 4, 8
 _SURELY = 4.5  # standard errors
 
@@ -61,7 +60,7 @@ def _is_weak_spot(weak: Directions, subject: Subject, lineup: Lineup, failed: li
     if not any(each.directions is weak for each in failed):
         return False
     return (
-        own.strength(-_SURELY) > _CLEARLY * usual.strength(0) if own and usual else len(failed) == 1
+        own.strength(-_SURELY) > CLEARLY * usual.strength(0) if own and usual else len(failed) == 1
     )
 
 
@@ -91,7 +90,7 @@ def causes(
         return []
     if (
         subject.is_probe
-        and usual.exceeds(single := _effect(subject, subject.families[1]), _CLEARLY)
+        and usual.exceeds(single := _effect(subject, subject.families[1]), CLEARLY)
         and _keeps_its_bound(_sign_game(lineup, subject.families[1]))
     ):
         return [

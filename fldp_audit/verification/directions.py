@@ -11,6 +11,7 @@ from torch import Tensor
 from fldp_audit.common.arrays import Floats, Indices
 
 GAIN = 1e5  # puts a gradient far above any clip norm
+TINY = 1e-300  # keeps a divisor above zero
 
 
 class Aims(NamedTuple):
@@ -48,7 +49,7 @@ class Directions:
 
 def unit_noise(updates: Floats) -> Floats:
     """Each row over its root mean square, which is the noise where there is any."""
-    return np.asarray(updates / (np.sqrt(np.mean(updates**2, axis=-1, keepdims=True)) + 1e-300))
+    return np.asarray(updates / (np.sqrt(np.mean(updates**2, axis=-1, keepdims=True)) + TINY))
 
 
 def innovations(steps: Floats) -> Floats:

@@ -18,14 +18,13 @@ _PASSED = "The leak stayed within what the claim allows."
 WEIGHS = "In the game "  # begins a difference of which the first game's is enough
 _ENOUGH_WRONG = 100  # guesses, for an estimate worth stating
 _SUSPECT, _SURELY = 3.0, 4.0  # standard errors
+_NEAR, _FAR_BELOW = 0.7, 0.6  # of the leak that the claim allows
 
 
 @dataclass(frozen=True)
 class Risks:
-    """Of one test that could accuse, and of one bound that is shown."""
-
-    alarm: float
-    error: float
+    false_alarm_rate: float  # of one test that could accuse
+    alpha: float  # of one bound that is shown
 
 
 @dataclass
@@ -49,13 +48,11 @@ def _at_least(epsilon: float, claim: Claim, setting: str = "") -> str:
 def _finding(
     name: str, trials: int, claim: Claim, standing: Standing, **bounds: object
 ) -> CanaryFinding:
+    summary = standing.refutation or standing.suspicion or " ".join(standing.differences)
     return CanaryFinding(
         attack=name,
         observer="server",
-        summary=standing.refutation
-        or standing.suspicion
-        or " ".join(standing.differences)
-        or _PASSED,
+        summary=summary or _PASSED,
         violation=bool(standing.refutation),
         trials=trials,
         claimed_epsilon=claim.epsilon,
@@ -72,20 +69,17 @@ class SecretsJudge:
     setting: str = ""  # such as " where one client has half the rows"
 
     def _allowed_shift(self, leans: Leans) -> float:
-        return (
-            self.claim.allowed_shift
-            if self.noise_is_gaussian and leans.is_shifted_noise
-            else math.inf
-        )
+        is_gaussian = self.noise_is_gaussian and leans.is_shifted_noise
+        return self.claim.allowed_shift if is_gaussian else math.inf
 
     def standing(self) -> Standing:
-        claim, alarm = self.claim, self.risks.alarm
+        claim, alpha = self.claim, self.risks.false_alarm_rate
         if not (leans := self.game.leans()):
             return Standing()
-        if (shown := leans.least_epsilon(claim.delta, alarm, max(claim.epsilon, 1e-6))) > 0:
+        if (shown := leans.least_epsilon(claim.delta, alpha, max(claim.epsilon, 1e-6))) > 0:
             return Standing(f"Epsilon {_at_least(shown, claim, self.setting)}.")
         allowed, shift, error = self._allowed_shift(leans), leans.shift, leans.standard_error
-        if (least := shift - leans.margin(alarm)) > allowed:
+        if (least := shift - leans.margin(alpha)) > allowed:
             bound = _at_least(claim.gaussian_epsilon(least), claim, self.setting)
             return Standing(f"The noise tests as Gaussian, and then epsilon {bound}.")
         suspicion = None
@@ -97,14 +91,12 @@ class SecretsJudge:
         # At δ = 0, this is well below the lean that Laplace noise or randomised response allows.
         covered = claim.allowed_shift if claim.delta else min(claim.epsilon / 2, 1)
         is_whole = leans.rounds == claim.rounds and shift > _SURELY * error
+        is_inside = self.game.canaries == 1 and shift + _SURELY * error < covered
+        is_near = is_whole and shift > _NEAR * allowed
         return Standing(
             suspicion=suspicion,
-            is_well_inside=is_whole
-            and self.game.canaries == 1
-            and shift + _SURELY * error < covered,
-            precision=leans.margin(alarm) / shift
-            if is_whole and shift > 0.7 * allowed
-            else math.inf,
+            is_well_inside=is_whole and is_inside,
+            precision=leans.margin(alpha) / shift if is_near else math.inf,
         )
 
     def finding(self, standing: Standing) -> CanaryFinding | None:
@@ -112,20 +104,21 @@ class SecretsJudge:
         if not (leans := self.game.leans()):
             return None
         allowed = self._allowed_shift(leans)
-        is_gaussian = allowed < math.inf
+        is_gaussian, least_shift = allowed < math.inf, leans.shift - leans.margin(risks.alpha)
+        shortfall = None
+        if not standing.refutation:
+            shortfall = leans.detectable_shortfall(
+                claim.epsilon, claim.delta, risks.false_alarm_rate, allowed
+            )
         return _finding(
             self.game.name,
             leans.values.size,
             claim,
             standing,
-            epsilon_lower_bound=leans.least_epsilon(claim.delta, risks.error),
-            epsilon_mechanism_bound=claim.gaussian_epsilon(leans.shift - leans.margin(risks.error))
-            if is_gaussian
-            else None,
+            epsilon_lower_bound=leans.least_epsilon(claim.delta, risks.alpha),
+            epsilon_mechanism_bound=claim.gaussian_epsilon(least_shift) if is_gaussian else None,
             assumption="independent Gaussian noise is added in each round" if is_gaussian else None,
-            detectable_noise_shortfall=None
-            if standing.refutation
-            else leans.detectable_shortfall(claim.epsilon, claim.delta, risks.alarm, allowed),
+            detectable_noise_shortfall=shortfall,
             measured_on=f"{len(leans.values):,} runs of {leans.rounds:,} of the {claim.rounds:,} rounds",
         )
 
@@ -138,14 +131,16 @@ class SignJudge:
     claim: Claim
     risks: Risks
     is_stated: bool
-    noise_is_gaussian: (
-        bool  # else an optimiser may have blurred the signs, and only bounds are stated
-    )
+    noise_is_gaussian: bool  # else an optimiser may have blurred the signs, so nothing is estimated
 
     @property
     def _rounds(self) -> int:
         """Nothing is assumed of rounds that were neither stated nor seen."""
         return self.claim.rounds if self.is_stated else min(self.game.calls, self.claim.rounds)
+
+    def _tallies(self) -> tuple[Tally | None, Tally | None]:
+        """Of the attack that is told the batches, and of the one that is not."""
+        return self.game.seen.tally(), self.game.blind.tally() if self.is_stated else None
 
     def _blind_strength(self, factor: float) -> float:
         """The most strength at which the mechanism's curve gives no more than `factor` times the shift."""
@@ -174,35 +169,38 @@ class SignJudge:
     def _differences(
         self, seen: Tally | None, blind: Tally | None, observed: Observed | None
     ) -> list[str]:
-        differences, alarm = list(observed.differences) if observed else [], self.risks.alarm
+        differences, alpha = (
+            list(observed.differences) if observed else [],
+            self.risks.false_alarm_rate,
+        )
         if observed and observed.higher_rate:
             share = self.game.mechanism.sample_rate / observed.mechanism.sample_rate
-            if (seen and seen.refutes(share, alarm)) or (blind and blind.refutes(1, alarm)):
+            if (seen and seen.refutes(share, alpha)) or (blind and blind.refutes(1, alpha)):
                 differences.append(observed.higher_rate)
-        if seen and seen.refutes(1, alarm):
-            least = seen.least_strength(alarm)
-            about = f" It looks like {1 - 1 / seen.strength():.0%}." * (
-                self.noise_is_gaussian and seen.wrong >= _ENOUGH_WRONG
-            )
+        if seen and seen.refutes(1, alpha):
+            least = seen.least_strength(alpha)
+            about = ""
+            if self.noise_is_gaussian and seen.wrong >= _ENOUGH_WRONG:
+                about = f" It looks like {1 - 1 / seen.strength():.0%}."
             differences.append(
                 f"{WEIGHS}{self.game.name!r}, a {self.claim.unit} weighs at least"
                 f" {rounded_down(least)} times as much against the noise as stated, as if the"
                 f" noise were at least {math.floor(100 - 100 / least)}% short.{about}"
             )
-        elif not differences and blind and blind.refutes(1, alarm):
+        elif not differences and blind and blind.refutes(1, alpha):
             differences.append(
                 f"{WEIGHS}{self.game.name!r}, more leaks than the stated mechanism allows."
             )
         return differences
 
     def standing(self, observed: Observed | None) -> Standing:
-        claim, alarm = self.claim, self.risks.alarm
-        seen, blind = self.game.seen.tally(), self.game.blind.tally() if self.is_stated else None
+        claim, alpha = self.claim, self.risks.false_alarm_rate
+        seen, blind = self._tallies()
         if not (tallies := [each for each in (seen, blind) if each]):
             return Standing()
         differences = self._differences(seen, blind, observed)
         standing = Standing(differences=differences if self.is_stated else [])
-        shown = self._shown(seen, blind, observed, alarm) if differences else None
+        shown = self._shown(seen, blind, observed, alpha) if differences else None
         if shown and (epsilon := claim.least_epsilon_of(shown, self._rounds)) > claim.epsilon:
             standing.refutation = (
                 f"Epsilon {_at_least(epsilon, claim)}: the function"
@@ -225,11 +223,11 @@ class SignJudge:
             )
         if self._rounds == claim.rounds:
             standing.precision = min(
-                (each.strength() - each.least_strength(alarm)) / max(min(each.strength(), 1), 0.5)
+                (each.strength() - each.least_strength(alpha)) / max(min(each.strength(), 1), 0.5)
                 for each in tallies
                 if each.strength() >= best.strength() / 2
             )
-            standing.is_far_below = self.is_stated and best.strength(_SURELY) < 0.6
+            standing.is_far_below = self.is_stated and best.strength(_SURELY) < _FAR_BELOW
             registers = best.strength(-_SURELY) > 0
             standing.is_well_inside = (
                 not self.is_stated and registers and best.strength(_SURELY) < 1
@@ -239,35 +237,33 @@ class SignJudge:
     def _power(self, seen: Tally | None, blind: Tally | None) -> float | None:
         if self._rounds < self.claim.rounds:
             return None
-        alarm, shift = self.risks.alarm, self.game.blind_shift
+        alpha, shift = self.risks.false_alarm_rate, self.game.blind_shift
 
         def blind_gain(kept: float) -> float:
             """A canary that was not drawn gains nothing from less noise."""
             is_sampled = self.game.mechanism.sample_rate < 1
             return min(shift(1 / kept) / shift(1.0), 1 / kept) if is_sampled else 1 / kept
 
-        found = seen.detectable_shortfall(alarm, lambda kept: 1 / kept) if seen else None
+        found = seen.detectable_shortfall(alpha, lambda kept: 1 / kept) if seen else None
         if blind and (found is None or found > 0.3):
-            other = blind.detectable_shortfall(alarm, blind_gain)
+            other = blind.detectable_shortfall(alpha, blind_gain)
             found = min((each for each in (found, other) if each), default=None)
         return found
 
     def finding(self, standing: Standing, observed: Observed | None) -> CanaryFinding | None:
-        seen, blind = self.game.seen.tally(), self.game.blind.tally() if self.is_stated else None
+        seen, blind = self._tallies()
         if not (tally := seen or blind):
             return None
-        shown = self._shown(seen, blind, observed, self.risks.error)
+        shown = self._shown(seen, blind, observed, self.risks.alpha)
+        bound = self.claim.least_epsilon_of(shown, self._rounds) if shown else 0.0
+        has_passed = not (standing.refutation or standing.differences)
         return _finding(
             self.game.name,
             int(np.sum(tally.sizes)),
             self.claim,
             standing,
-            epsilon_mechanism_bound=self.claim.least_epsilon_of(shown, self._rounds)
-            if shown
-            else 0.0,
+            epsilon_mechanism_bound=bound,
             assumption=f"the steps are independent, and like {(shown or self.game.mechanism).describe()}",
-            detectable_noise_shortfall=None
-            if standing.refutation or standing.differences
-            else self._power(seen, blind),
+            detectable_noise_shortfall=self._power(seen, blind) if has_passed else None,
             measured_on=f"{self.game.calls:,} rounds",
         )

@@ -23,6 +23,7 @@ from fldp_audit.verification.subject import Run, Subject
 Judge = SecretsJudge | SignJudge
 
 MOST_GAMES = 12  # five of signs and seven of secrets
+CLEARLY = 1.3  # the factor by which one canary must get further than another
 _GROUP_SIGNAL = 1.0  # deviations over one round, at which a guess says most about the noise
 _INTERFERENCE = 0.02  # the other canaries' part of what hides one, at the claimed leak
 _MOST_SECRETS = 128
@@ -66,10 +67,8 @@ class Lineup:
     ) -> None:
         self._subject, self._claim, self._noise = subject, claim, noise
         self._risks, self._calls = risks, calls
-        self.is_whole_client, self.group = (
-            _is_whole_client(subject, claim),
-            group_of(subject, claim),
-        )
+        self.is_whole_client = _is_whole_client(subject, claim)
+        self.group = group_of(subject, claim)
         self.watches_steps = noise.is_in_each_step and claim.unit == "record"
         self.shares: list[tuple[Judge, float]] = []
         self.decisive = {"each-step", "whole-run", "one-canary"}  # their precision ends the audit
@@ -85,10 +84,8 @@ class Lineup:
     ) -> None:
         subject = self._subject
         if directions is None and not subject.is_probe:
-            directions, canaries = (
-                subject.families[0],
-                min(canaries, subject.families[0].most_at_once),
-            )
+            directions = subject.families[0]
+            canaries = min(canaries, directions.most_at_once)
         game = SecretsGame(
             name,
             subject,
@@ -100,17 +97,15 @@ class Lineup:
             sizes[1] if sizes else None,
         )
         setting = f" where one client {sizes[0]}" if sizes else ""
-        self.shares.append(
-            (SecretsJudge(game, self._claim, self._risks, self._noise.is_gaussian, setting), share)
-        )
+        judge = SecretsJudge(game, self._claim, self._risks, self._noise.is_gaussian, setting)
+        self.shares.append((judge, share))
 
     def add_secrets(self, share: float) -> None:
         subject, claim = self._subject, self._claim
-        a_round = (
-            min(claim.allowed_shift if claim.delta else claim.epsilon, 1e3) ** 2 / claim.rounds
-        )
+        shift = min(claim.allowed_shift if claim.delta else claim.epsilon, 1e3)
+        signal_a_round = shift**2 / claim.rounds
         many = min(
-            _INTERFERENCE * SECRET_SIZE / max(a_round, 1e-9),
+            _INTERFERENCE * SECRET_SIZE / max(signal_a_round, 1e-9),
             _MOST_SECRETS,
             subject.units // self.group,
         )
@@ -164,18 +159,9 @@ class Lineup:
             by_step=by_step,
             is_whole_client=self.is_whole_client,
         )
-        self.shares.append(
-            (
-                SignJudge(
-                    game,
-                    self._claim,
-                    self._risks,
-                    bool(self._claim.mechanism),
-                    self._noise.is_gaussian,
-                ),
-                share,
-            )
-        )
+        is_stated = bool(self._claim.mechanism)
+        judge = SignJudge(game, self._claim, self._risks, is_stated, self._noise.is_gaussian)
+        self.shares.append((judge, share))
 
     def _strongest_faint(self) -> Directions | None:
         """Of the faint gradients in a user's model, one that gets clearly further than a large one."""
@@ -186,20 +172,19 @@ class Lineup:
             return float(directions.read(call.updates[:1])[0, 0] * subject.polarity[0])
 
         effects = [effect(each) for each in subject.families]
-        return (
-            subject.families[best]
-            if effects[best := int(np.argmax(effects))] > 1.3 * abs(effects[0])
-            else None
-        )
+        best = int(np.argmax(effects))
+        return subject.families[best] if effects[best] > CLEARLY * abs(effects[0]) else None
 
     def add_signs(self, mechanism: Mechanism) -> None:
         families = self._subject.families
         is_l1 = mechanism.scheme.noise == "laplace" or (
             not mechanism.is_gaussian and mechanism.scheme.norm != "l2"
         )
-        self._add_signs("each-step", mechanism, families[is_l1 and self._subject.is_probe], 0.6)
+        if self._subject.is_probe and is_l1:
+            families = families[::-1]  # under that norm a gradient on one weight gets furthest
+        self._add_signs("each-step", mechanism, families[0], 0.6)
         if self._subject.is_probe:
-            self._add_signs(families[not is_l1].name, mechanism, families[not is_l1], 0.15)
+            self._add_signs(families[1].name, mechanism, families[1], 0.15)
         elif len(families) > 1 and (faint := self._strongest_faint()):
             self._add_signs(faint.name, mechanism, faint, 0.5)
         if self._noise.weakness:

@@ -15,8 +15,8 @@ Standings = list[tuple[Judge, Standing]]
 _SHARP_AIM, _AIM = 0.05, 0.15
 _PRECISION = 0.75  # of a shortfall that is caught 19 times in 20
 _FIRST_LOOK, _BETWEEN_LOOKS = 12, 1.3
-_SHARPENING_CALLS = 40
-_WEAKENED = 0.6
+_SHARPENING_CALLS, _SHARPENING_FRACTION = 40, 0.1  # at most; the fraction is of the calls left
+_WEAKENED = 0.6  # of the stated strength, below which canaries are also played alone
 _FIRST_GAME = 0.6  # about its share of the calls
 _WORTH_WAITING = 0.1  # of the time, for a game's first runs
 
@@ -35,19 +35,15 @@ class Match:
         clock: Clock,
         risks: Risks,
     ) -> None:
-        self._subject, self._claim, self._log, self._clock, self._risks = (
-            subject,
-            claim,
-            log,
-            clock,
-            risks,
-        )
+        self._subject, self._claim, self._log = subject, claim, log
+        self._clock, self._risks = clock, risks
         self.lineup = lineup = Lineup(subject, claim, noise, risks, clock.calls_left())
         self._mechanism = claim.mechanism
         if not claim.mechanism and lineup.watches_steps and noise.is_gaussian_in_each_step:
-            self._mechanism = implied_mechanism(claim, log, risks.alarm)
+            self._mechanism = implied_mechanism(claim, log, risks.false_alarm_rate)
         if self._mechanism:
             lineup.add_signs(self._mechanism)
+        # The less is known of the mechanism, the more calls go to the games that assume nothing.
         lineup.add_secrets(0.25 if claim.mechanism else 0.6 if self._mechanism else 1)
 
     @property
@@ -55,21 +51,19 @@ class Match:
         return self.lineup.watches_steps and bool(self._log.steps)
 
     def _observed(self, alpha: float) -> Observed | None:
-        return (
-            self._log.observed(self._mechanism, alpha)
-            if self._mechanism and self.sees_batches
-            else None
-        )
+        if self._mechanism and self.sees_batches:
+            return self._log.observed(self._mechanism, alpha)
+        return None
 
     def _standings(self) -> Standings:
-        observed = self._observed(self._risks.alarm)
+        observed = self._observed(self._risks.false_alarm_rate)
         return [
             (judge, judge.standing(observed) if isinstance(judge, SignJudge) else judge.standing())
             for judge, _ in self.lineup.shares
         ]
 
     def findings(self, standings: Standings) -> list[CanaryFinding]:
-        observed = self._observed(self._risks.error)
+        observed = self._observed(self._risks.alpha)
         findings = (
             judge.finding(standing, observed)
             if isinstance(judge, SignJudge)
@@ -110,7 +104,9 @@ class Match:
         """The first bound is barely past the claim. A few more calls say by how much, and where."""
         games = [next(judge.game for judge, standing in standings if standing.refutation)]
         games += [judge.game for judge, _ in standings if judge.game.name == "weak-directions"]
-        for _ in range(min(_SHARPENING_CALLS, int(0.1 * self._clock.calls_left()))):
+        for _ in range(
+            min(_SHARPENING_CALLS, int(_SHARPENING_FRACTION * self._clock.calls_left()))
+        ):
             for game in games:
                 game.play()
         return later if _refutes(later := self._standings()) else standings

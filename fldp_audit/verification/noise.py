@@ -38,7 +38,8 @@ def _is_gaussian(updates: Floats, subject: Subject) -> bool:
     """Differences leave out what is the same every time, such as weight decay."""
     half = len(updates) // 2
     excess, margin = _excess_kurtosis(updates[:half] - updates[half : 2 * half], subject)
-    squares = np.sum((updates - updates.mean(axis=0) * (not subject.is_probe)) ** 2, axis=1)
+    centred = updates if subject.is_probe else updates - updates.mean(axis=0)
+    squares = np.sum(centred**2, axis=1)
     has_one_length = squares.std() < 0.05 * squares.mean() * np.sqrt(2 / updates.shape[1])
     return bool(abs(excess) <= margin and not has_one_length)
 

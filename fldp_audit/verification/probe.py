@@ -9,7 +9,7 @@ from scipy.linalg import hadamard
 from torch import Tensor, nn
 
 from fldp_audit.common.arrays import Floats, Indices
-from fldp_audit.verification.directions import GAIN, Aims, Directions
+from fldp_audit.verification.directions import GAIN, TINY, Aims, Directions
 
 SHAPE = LAYERS, OUTPUTS, WIDTH = 4, 2, 256  # the last of each row is its bias
 ROWS = LAYERS * OUTPUTS
@@ -103,9 +103,9 @@ def random_aims(count: int, random: np.random.Generator) -> tuple[Aims, Callable
         seen = gates.reshape(count, LAYERS, OUTPUTS).swapaxes(0, 1).astype(np.float32) @ weights
         along = np.einsum("lci,cli->c", seen, secrets).astype(float)
         squares = np.einsum("lci,lci->c", seen, seen) * np.einsum("cli,cli->c", secrets, secrets)
-        across = np.sqrt(np.maximum(squares - along**2, 1e-6 * squares) + 1e-300)
+        across = np.sqrt(np.maximum(squares - along**2, 1e-6 * squares) + TINY)
         t = np.sqrt(SECRET_SIZE - 1) * along / across
-        tail = np.maximum(special.stdtr(SECRET_SIZE - 1, -np.abs(t)), 1e-300)
+        tail = np.maximum(special.stdtr(SECRET_SIZE - 1, -np.abs(t)), TINY)
         return np.asarray(-np.sign(t) * special.ndtri(tail))
 
     return _aims(gates, secrets), lean

@@ -27,8 +27,9 @@ from fldp_audit.verification.verdict import Evidence, conclude
 
 # A game has two tests and two bounds. The batches and the checks get a part each.
 _PARTS = 2 * MOST_GAMES + 2
-_NAMED = 4
-_OVERTIME = 1.25
+_NAMED = 4  # values, in one message
+# Fractions of the time: for the look at the noise, and by which each check of values must end.
+_FOR_NOISE, _FOR_FIRST_VALUES, _OVERTIME = 0.05, 0.6, 1.25
 _TASK = "Calling the function"
 
 
@@ -87,7 +88,7 @@ class Referee:
         claim, found, unit = self._claim, self._found, self._claim.unit
         group = group_of(self._subject, claim)
         # Over all the rounds that may be checked, these shares add up to one part.
-        alpha = self._risks.alarm / ((round + 1) * (round + 2))
+        alpha = self._risks.false_alarm_rate / ((round + 1) * (round + 2))
         values = BareValues(self._subject, group, claim.epsilon, alpha, round)
         exposed = values.find(lambda: self._clock.is_within(share_of_time))
         if exposed.bare:
@@ -112,7 +113,6 @@ class Referee:
                     f"Alone, {name} seems to cost more than the claim. Add more noise to it, or do"
                     " not send it."
                 )
-
         return values
 
     def _check_later_values(self) -> None:
@@ -131,7 +131,7 @@ class Referee:
 
     def _play(self) -> None:
         claim, subject, found = self._claim, self._subject, self._found
-        noise = Noise.of(subject, int(0.05 * self._clock.calls_left()))
+        noise = Noise.of(subject, int(_FOR_NOISE * self._clock.calls_left()))
         match = Match(subject, claim, noise, self._log, self._clock, self._risks)
         standings = match.play(self._evidence.must_detect)
         found.findings.extend(match.findings(standings))
@@ -162,7 +162,7 @@ class Referee:
             self._check_noise(reload)
         if found.problems and not subject.may_send_other_weights:
             return
-        self._first_round = self._check_values(0, 0.6)
+        self._first_round = self._check_values(0, _FOR_FIRST_VALUES)
         if found.problems and self._noise_is_fixed:
             found.causes.append(FIXED_NOISE)
         if found.problems or obstacle:

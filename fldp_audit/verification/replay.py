@@ -17,6 +17,7 @@ from fldp_audit.verification.subject import Crash, Run, Subject
 
 _DATA_SETS = 10
 _REPLAYS = 7  # a random 32-bit seed is guessable this many times in a row once in 2^35
+SECRET_NOISE = "secret-noise"  # the name of this check
 FIXED_NOISE = "Every new model gets the same noise, as with a fixed seed."
 _COMPUTED = "The server can compute the noise and take it off, so no epsilon holds."
 
@@ -110,10 +111,8 @@ class Replay:
     def check(self) -> Check | None:
         """Fails only if what is sent was computed again. None if only the batches vary."""
         if problem := self._problem():
-            return Check("secret-noise", False, problem)
-        tried = "guessing its seeds" + " or running its file again" * bool(self._reload)
-        return (
-            Check("secret-noise", True, f"The noise could not be computed by {tried}.")
-            if self._varies
-            else None
-        )
+            return Check(SECRET_NOISE, False, problem)
+        if not self._varies:
+            return None
+        tried = "guessing its seeds" + (" or running its file again" if self._reload else "")
+        return Check(SECRET_NOISE, True, f"The noise could not be computed by {tried}.")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from fldp_audit.findings import Audit
+from fldp_audit.findings import Audit, Finding
 from fldp_audit.presentation.blocks import (
     Banner,
     Block,
@@ -21,6 +21,13 @@ _BANNERS: dict[str, tuple[str, Tone]] = {
     "inconclusive": ("Inconclusive", "caution"),
     "no-violation-found": ("No violation found", "good"),
 }
+
+
+def _power(finding: Finding) -> str:
+    if finding.violation:
+        return "violation"
+    shortfall = finding.detectable_noise_shortfall
+    return "–" if shortfall is None else f"{shortfall:.0%}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,11 +70,7 @@ class Verification(Audit):
                 f"{each.trials:,}",
                 rounded_down(each.epsilon_lower_bound),
                 rounded_down(each.epsilon_mechanism_bound),
-                "violation"
-                if each.violation
-                else "–"
-                if each.detectable_noise_shortfall is None
-                else f"{each.detectable_noise_shortfall:.0%}",
+                _power(each),
             ]
             for each in self.findings
         ]

@@ -10,12 +10,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.func import debug_unwrap
 from torch.nn.modules.module import (
     register_module_forward_hook,
     register_module_forward_pre_hook,
@@ -25,6 +25,7 @@ from fldp_audit.common.arrays import Floats, Indices
 from fldp_audit.verification.directions import Aims
 from fldp_audit.verification.rows import Rows, take
 from fldp_audit.verification.trace import Trace, flat_weights
+from fldp_audit.verification.transforms import outside_transforms, watched
 
 _RESTING = 0.5  # an output at which no usual loss is flat
 
@@ -47,10 +48,22 @@ class Deal:
         return slots
 
 
-class _Inside(threading.local):
+class _Dealt(NamedTuple):
+    """For each record of a pass."""
+
+    is_canary: Tensor
+    inputs: Tensor
+    patterns: Tensor
+    resting: Tensor  # the outputs that the loss is shown
+    downhill: Tensor  # the usual losses all fall along this, so a canary is followed and not undone
+
+
+class _Pass(threading.local):
+    """The one that this thread is in."""
+
     module: nn.Module | None = None
-    numbers: Tensor
-    slots: Tensor
+    dealt: _Dealt
+    on_gradient: Callable[[], None] | None
 
 
 class Rig:
@@ -61,16 +74,15 @@ class Rig:
     ) -> None:
         self._rows, self._accepts, self._is_probe = rows, accepts, is_probe
         nothing = Aims(*(each.new_zeros(1, *each.shape[1:]) for each in deal.aims))
-        self._aims = Aims(
-            *map(torch.cat, zip(deal.aims, deal.background or nothing, nothing, strict=True))
-        )
+        by_slot = zip(deal.aims, deal.background or nothing, nothing, strict=True)
+        self._aims = Aims(*map(torch.cat, by_slot))
         self._canaries, self._signs_by_step = len(deal.members), deal.signs_by_step
         # One more entry stands for rows that are not recognised, such as padding.
         self._slots = torch.from_numpy(np.append(deal.slots(len(rows)), self._canaries + 1))
         self._labels = torch.cat((rows.labels.flatten(), rows.labels.new_zeros(1)))
         self._extreme = torch.zeros(len(rows) + 1)
         self._extreme[deal.extreme] = deal.extremity
-        self._inside, self.trace = _Inside(), Trace()
+        self._pass, self.trace = _Pass(), Trace()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -82,73 +94,67 @@ class Rig:
             yield
 
     def _enter(self, module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        if self._inside.module is not None or not self._accepts(module):
+        if self._pass.module is not None or not self._accepts(module):
             return None
         if (lead := leading_shape(arguments, self._rows.shape)) is None:
             return None
-        x, inside = arguments[0], self._inside
+        x, self._pass.module = arguments[0], module
         flat = x.reshape(*lead, math.prod(self._rows.shape))
-        inside.module, inside.numbers = module, self._rows.recognise(flat.detach().cpu())
-        arrived = debug_unwrap(flat).reshape(-1, flat.shape[-1])
-        self.trace.inputs.append((debug_unwrap(inside.numbers).reshape(-1), arrived))
-        inside.slots = take(self._slots, inside.numbers)
-        inputs = take(self._aims.inputs, inside.slots).to(x.device)
+        found = outside_transforms(partial(self._deal, module), flat, flat_weights(module))
+        self._pass.dealt = dealt = _Dealt(*found)
+        inputs = dealt.inputs.to(x)
         if not self._is_probe:  # a real model may not take zeros, so the others keep their rows
-            is_canary = (inside.slots < self._canaries).to(x.device)[..., None]
-            inputs = torch.where(is_canary, inputs.reshape(flat.shape).to(x.dtype), flat).reshape(
-                x.shape
-            )
-        return inputs.to(x.dtype), *arguments[1:]
+            is_canary = dealt.is_canary.to(x.device)
+            inputs = torch.where(is_canary, inputs.reshape(flat.shape), flat).reshape(x.shape)
+        return inputs, *arguments[1:]
+
+    def _deal(self, module: nn.Module, records: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
+        numbers = self._rows.recognise(records.cpu())
+        self.trace.inputs.append((numbers.flatten(), records.reshape(-1, records.shape[-1])))
+        if 0 < weights.numel() == weights.shape[-1]:
+            patterns = self._patterns_at(module, weights := weights.flatten())
+            self._pass.on_gradient = partial(self.trace.note, module, weights, numbers.flatten())
+        else:  # the parameters were taken out, or `vmap` gave each record its own
+            patterns, self._pass.on_gradient = self._aims.patterns, None
+            self.trace.is_complete = False
+        slots, labels = take(self._slots, numbers), take(self._labels, numbers)[..., None]
+        width = math.prod(self._rows.outputs) if self._is_probe else patterns.shape[-1]
+        if width > 1:
+            downhill = (labels == torch.arange(width)).float()
+        else:
+            downhill = torch.where(labels > _RESTING, 1.0, -1.0)
+        return (
+            slots[..., None] < self._canaries,
+            take(self._aims.inputs, slots),
+            take(patterns, slots),
+            _RESTING - take(self._extreme, numbers)[..., None] * downhill,
+            downhill,
+        )
 
     def _leave(self, module: nn.Module, _: tuple[Any, ...], outputs: Any) -> Tensor | None:
-        inside = self._inside
-        if inside.module is not module:
+        if self._pass.module is not module:
             return None
-        inside.module = None
-        if not isinstance(outputs, Tensor):
-            return None
-        weights = self._weights_of(module)
-        lead, patterns = (
-            inside.numbers.shape,
-            take(self._patterns_at(module, weights), inside.slots),
-        )
+        self._pass.module = None
+        return self._rigged(outputs) if isinstance(outputs, Tensor) else None
+
+    def _rigged(self, outputs: Tensor) -> Tensor:
+        dealt = self._pass.dealt
+        patterns = dealt.patterns.to(outputs)
         if outputs.numel() != patterns.numel():
-            return None
-        aimed = (outputs.reshape(patterns.shape) * patterns.to(outputs)).sum(dim=-1, keepdim=True)
-        shape = (*lead, *self._rows.outputs) if self._is_probe else outputs.shape
-        width = math.prod(self._rows.outputs) if self._is_probe else patterns.shape[-1]
-        labels = take(self._labels, inside.numbers)[..., None]
-        # The usual losses all fall along this, so the canary is followed and not undone.
-        downhill = (
-            (labels == torch.arange(width)) * 1.0 if width > 1 else (labels > _RESTING) * 2.0 - 1
-        )
-        resting = _RESTING - take(self._extreme, inside.numbers)[..., None] * downhill
-        rigged = resting.to(outputs) + (aimed - aimed.detach()) * downhill.to(outputs)
-        if weights is not None:
-            self._watch(module, weights, rigged, inside.numbers)
-        return rigged.reshape(shape)
+            return outputs
+        aimed = (outputs.reshape(patterns.shape) * patterns).sum(dim=-1, keepdim=True)
+        rigged = dealt.resting.to(outputs) + (aimed - aimed.detach()) * dealt.downhill.to(outputs)
+        if self._pass.on_gradient:  # so an evaluation does not count as a step
+            rigged = watched(rigged, self._pass.on_gradient)
+        probe_shape = *patterns.shape[:-1], *self._rows.outputs
+        return rigged.reshape(probe_shape if self._is_probe else outputs.shape)
 
-    def _weights_of(self, module: nn.Module) -> Tensor | None:
-        try:
-            return flat_weights(module).view(sum(each.numel() for each in module.parameters()))
-        except (RuntimeError, TypeError):  # weights that stand for a whole batch cannot be read
-            self.trace.is_complete = False
-            return None
-
-    def _patterns_at(self, module: nn.Module, weights: Tensor | None) -> Tensor:
-        if self._signs_by_step is None or weights is None:
+    def _patterns_at(self, module: nn.Module, weights: Tensor) -> Tensor:
+        if self._signs_by_step is None:
             return self._aims.patterns
         step = self.trace.step_at(module, weights)
         signs = self._signs_by_step[step : step + 1].sum(axis=0)
         return self._aims.times(np.r_[signs, 1, 1]).patterns
-
-    def _watch(self, module: nn.Module, weights: Tensor, outputs: Tensor, numbers: Tensor) -> None:
-        """Notes this pass once a gradient flows back through it, so an evaluation does not count."""
-        while not outputs.requires_grad and debug_unwrap(outputs, recurse=False) is not outputs:
-            outputs = debug_unwrap(outputs, recurse=False)
-        if outputs.requires_grad:
-            seen = debug_unwrap(numbers).reshape(-1)
-            outputs.register_hook(lambda _: self.trace.note(module, weights, seen))
 
 
 def leading_shape(arguments: tuple[Any, ...], record: tuple[int, ...]) -> tuple[int, ...] | None:

@@ -82,9 +82,8 @@ class Rows:
             labels[records] = extremity * (1 + labels.abs().max())
         else:
             labels[records] = (labels[records] == 0).to(labels.dtype)
-        if not features.equal(features.round()) or isinstance(
-            self, MadeUpRows
-        ):  # else maybe tokens
+        may_be_tokens = features.equal(features.round()) and not isinstance(self, MadeUpRows)
+        if not may_be_tokens:
             features[records] *= extremity
         return type(self)(features, labels, self.outputs, self.is_numeric_label)
 
@@ -95,7 +94,7 @@ class Rows:
         return projection, (keys[1:] + keys[:-1]) / 2, order
 
     def recognise(self, x: Tensor) -> Tensor:
-        """The number of each flat record, or the number of records for any other. It works under `vmap`."""
+        """The number of each flat record, or the number of records for any other."""
         projection, borders, order = self._index
         numbers = take(order, torch.bucketize(x.double() @ projection, borders))
         known = take(self.features.flatten(1), numbers)
@@ -104,8 +103,8 @@ class Rows:
 
 
 def take(table: Tensor, indices: Tensor) -> Tensor:
-    """`table[indices]`, in the one form that `vmap` runs quickly and for a lone index too."""
-    taken = nn.functional.embedding(indices, table.reshape(len(table), -1))
+    """`table[indices]`, several times as fast."""
+    taken = table.index_select(0, indices.flatten())
     return taken.reshape((*indices.shape, *table.shape[1:]))
 
 

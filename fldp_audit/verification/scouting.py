@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 
 from fldp_audit.common.arrays import Floats
-from fldp_audit.verification.directions import Directions
+from fldp_audit.verification.directions import TINY, Directions
 from fldp_audit.verification.probe import SINGLE_WEIGHTS, SIZE, SPREAD
 from fldp_audit.verification.subject import Subject
 
@@ -53,7 +53,7 @@ def _quiet_patterns(noise: Floats) -> Weakness | None:
 
 def _twins(noise: Floats) -> Weakness | None:
     """Weights whose noise follows from that of an earlier one, which gets no canary."""
-    lengths = np.linalg.norm(noise, axis=0) + 1e-300
+    lengths = np.linalg.norm(noise, axis=0) + TINY
     unit = (noise / lengths).astype(np.float32)
     correlation = unit.T @ unit
     related = correlation**2 > special.betainccinv(0.5, (len(noise) - 1) / 2, _BY_CHANCE / SIZE)

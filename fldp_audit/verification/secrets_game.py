@@ -82,10 +82,8 @@ class Leans:
     def margin(self, alpha: float) -> float:
         """With Gaussian noise, `shift` is ever this far too high with chance at most α (Robbins 1970)."""
         runs = len(self.values)
-        return (
-            math.sqrt(self.variance * (runs + 1) * (math.log(runs + 1) - 2 * math.log(alpha)))
-            / runs
-        )
+        log_term = math.log(runs + 1) - 2 * math.log(alpha)
+        return math.sqrt(self.variance * (runs + 1) * log_term) / runs
 
     @property
     def is_shifted_noise(self) -> bool:
@@ -176,11 +174,9 @@ class SecretsGame:
         if not self.finished:
             return None
         means = np.array(self._round_means)
-        variance = (
-            max(means.var(ddof=1), 1 / self.canaries)
-            if len(means) >= _ROUNDS_FOR_A_VARIANCE
-            else 1.0
-        )
+        variance = 1.0
+        if len(means) >= _ROUNDS_FOR_A_VARIANCE:
+            variance = max(means.var(ddof=1), 1 / self.canaries)
         if self.directions:  # a rank can be no better than first
             saturation = -float(special.ndtri(0.25 / self.directions.count))
         else:

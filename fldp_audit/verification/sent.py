@@ -16,6 +16,7 @@ Values = dict[str, Floats]
 _DEEPEST = 8
 _FEWEST_WEIGHTS, _MOST_COMPRESSION = 16, 200
 NOT_FINITE = 1e30
+MODEL, RETURNED = "the model", "the returned value"  # with which the values' names begin
 
 
 def _as_numbers(items: list[Any]) -> np.ndarray | None:

@@ -10,18 +10,18 @@ from scipy import optimize, special
 
 from fldp_audit.auditing.power import detectable_shortfall
 from fldp_audit.common.arrays import Floats, Indices
-from fldp_audit.verification.directions import Directions, innovations
+from fldp_audit.verification.directions import TINY, Directions, innovations
 from fldp_audit.verification.echoes import Echoes
 from fldp_audit.verification.mechanism import Mechanism
+from fldp_audit.verification.probe import SINGLE_WEIGHTS
 from fldp_audit.verification.rig import Deal
 from fldp_audit.verification.subject import Run, Subject
 from fldp_audit.verification.wealth import has_won, largest_refuted, mostly, resamples
 
 _PENALTIES = np.geomspace(4e-3, 8, 20)
 _STAKES = np.geomspace(0.02, 0.99, 8)
-_GRID = math.log(
-    1.004
-)  # shifts are rounded up to it, which also allows for round-off in the function
+# Shifts are rounded up to this grid, which also allows for round-off in the function.
+_GRID = math.log(1.004)
 _WEAKEST, _STRONGEST = 0.02, 100.0
 _OVERPOWERING = 1e4
 
@@ -84,11 +84,8 @@ class Tally:
     def refutes(self, strength: float, alpha: float) -> bool:
         if not self.are_independent:
             return bool(has_won(self._pooled_gains(strength, self.margins).sum(axis=0), alpha))
-        return bool(
-            has_won(
-                np.bincount(self.kinds) @ self._allowance(strength) - _PENALTIES * self.wrong, alpha
-            )
-        )
+        allowance = np.bincount(self.kinds) @ self._allowance(strength)
+        return bool(has_won(allowance - _PENALTIES * self.wrong, alpha))
 
     def least_strength(self, alpha: float) -> float:
         return largest_refuted(lambda each: self.refutes(each, alpha), _WEAKEST, _STRONGEST)
@@ -96,9 +93,8 @@ class Tally:
     def strength(self, standard_errors: float = 0) -> float:
         """The factor at which as many guesses would be wrong. It is an estimate."""
         wrong, counts = self.wrong + 0.5, np.bincount(self.kinds)
-        wrong = max(
-            wrong - standard_errors * math.sqrt(wrong * (1 - wrong / (len(self.kinds) + 1))), 1e-9
-        )
+        standard_error = math.sqrt(wrong * (1 - wrong / (len(self.kinds) + 1)))
+        wrong = max(wrong - standard_errors * standard_error, 1e-9)
 
         def surplus(strength: float) -> float:
             return float(counts @ special.ndtr(-strength * self.levels) - wrong)
@@ -148,7 +144,7 @@ class SignGame:
 
     def __post_init__(self) -> None:
         # Noise of another shape is independent only along the weights' own axes.
-        is_round = self.mechanism.is_gaussian or self.directions.name == "single-weights"
+        is_round = self.mechanism.is_gaussian or self.directions is SINGLE_WEIGHTS
         are_independent = self.canaries == 1 or (self.directions.are_orthogonal and is_round)
         self.seen, self.blind = Guesses(are_independent), Guesses(are_independent)
         self.calls, self._run, self._random = 0, Run(), np.random.default_rng()
@@ -198,7 +194,7 @@ class SignGame:
         if not self.watches_steps or call.steps is None:
             steps = self._echoes.fresh(self.subject.oriented(call), self._run.round - 1)[None]
         elif self.noise_repeats or self.opposed:  # what the steps share must stay in them
-            steps = call.steps / (np.abs(call.steps).mean() + 1e-300)
+            steps = call.steps / (np.abs(call.steps).mean() + TINY)
         else:
             steps = innovations(call.steps)
         leans = signs * self.directions.read(steps)[:, chosen]

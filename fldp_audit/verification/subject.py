@@ -23,7 +23,7 @@ Function = Callable[..., Any]
 
 _FAINT = 1e-14  # of a canary's gradient
 _SURELY = 3.0  # standard deviations
-_LIBRARIES = "site-packages", "dist-packages"
+_LIBRARIES = {"site-packages", "dist-packages"}
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def crash(failure: BaseException) -> Crash:
     own = [
         frame
         for frame in frames
-        if not {*_LIBRARIES} & {*Path(frame.filename).parts}
+        if _LIBRARIES.isdisjoint(Path(frame.filename).parts)
         and Path(frame.filename).parent != Path(__file__).parent
     ]
     places = [
@@ -88,12 +88,12 @@ class Subject(ABC):
         self.on_call: Callable[[Call, int], None] = lambda *_: None  # with its round
         self.weight_names: set[str] = set()  # among the values that were sent last
         self.polarity = np.ones(1)  # for each set of weights; a gradient points against an update
-        self._needs_background, self._leans = False, [0.0, 0]
+        self._needs_background = False
+        self._total_lean, self._leans = 0.0, 0
         self.keywords: set[str] = set()
         with suppress(TypeError, ValueError):  # a built-in function may have no signature
-            self.keywords = {"server_round", "state"} & inspect.signature(
-                function
-            ).parameters.keys()
+            taken = inspect.signature(function).parameters
+            self.keywords = {"server_round", "state"} & taken.keys()
 
     @abstractmethod
     def _call(self, run: Run, deal: Deal) -> Call: ...
@@ -164,9 +164,10 @@ class Subject(ABC):
 
     def note_lean(self, lean: float) -> None:
         """Turns round once the canaries have clearly been read backwards."""
-        total, count = self._leans = [self._leans[0] + lean, self._leans[1] + 1]
-        if total < -_SURELY * count**0.5:
-            self.polarity, self._leans = -self.polarity, [-total, count]
+        self._total_lean += lean
+        self._leans += 1
+        if self._total_lean < -_SURELY * self._leans**0.5:
+            self.polarity, self._total_lean = -self.polarity, -self._total_lean
 
     def oriented(self, call: Call) -> Floats:
         """All the sets of weights that were sent, as one that the canaries move forwards."""

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.func import debug_unwrap
 
 from fldp_audit.common.arrays import Floats, Indices
+from fldp_audit.verification.directions import TINY
+from fldp_audit.verification.sent import NOT_FINITE
 
 _MOST_TRACED = 20_000_000  # weights, over all steps of a round
 _MOST_RESTARTS = 3  # more returns to the first weights are part of each step, which is then unclear
@@ -17,8 +18,8 @@ _AS_SENT = 0.98  # a cosine; rounding and scaling keep it, and more noise does n
 
 
 def flat_weights(module: nn.Module) -> Tensor:
-    parts = [debug_unwrap(each).detach().flatten() for each in module.parameters()]
-    return debug_unwrap(torch.cat(parts))
+    parts = [each.detach().flatten() for each in module.parameters()]
+    return torch.cat(parts) if parts else torch.zeros(0)
 
 
 @dataclass
@@ -33,9 +34,7 @@ class _Chain:
 @dataclass
 class Trace:
     chains: list[_Chain] = field(default_factory=list)
-    inputs: list[tuple[Tensor, Tensor]] = field(
-        default_factory=list
-    )  # each pass's numbers and rows
+    inputs: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # a pass's numbers and rows
     is_complete: bool = True
 
     def _continued(self, module: nn.Module, weights: Tensor) -> _Chain | None:
@@ -58,10 +57,8 @@ class Trace:
     def _path(self, chain: _Chain, start: Floats, update: Floats) -> Floats:
         """The chain's changes from the start, and at last where it ended."""
         end = flat_weights(chain.module)
-        path = (
-            torch.stack([*chain.weights, end]).cpu().double().nan_to_num(0, 1e30, -1e30).numpy()
-            - start
-        )
+        visited = torch.stack([*chain.weights, end]).cpu().double()
+        path = visited.nan_to_num(0, NOT_FINITE, -NOT_FINITE).numpy() - start
         if len(self.chains) == 1 and end.equal(chain.weights[0]):  # the steps were taken on a copy
             path[-1] = update
         elif chain is not self._continued(chain.module, end):
@@ -77,9 +74,8 @@ class Trace:
         found, best = None, _AS_SENT
         for chain in self.chains:
             path = self._path(chain, start, update)
-            cosines = np.abs(path @ update) / (
-                np.linalg.norm(path, axis=1) * np.linalg.norm(update) + 1e-300
-            )
+            lengths = np.linalg.norm(path, axis=1) * np.linalg.norm(update)
+            cosines = np.abs(path @ update) / (lengths + TINY)
             # Steps that all point one way have the same cosine, and then the nearest point counts.
             distances = np.linalg.norm(path - update, axis=1)
             last = int(np.where(cosines >= cosines.max() - _ROUND_OFF, distances, np.inf).argmin())
@@ -93,6 +89,5 @@ class Trace:
         return {
             int(number): row
             for numbers, rows in self.inputs
-            if len(numbers) == len(rows)
             for number, row in zip(numbers, rows, strict=True)
         }

@@ -6,6 +6,7 @@ from fldp_audit.findings import Verdict
 from fldp_audit.findings.audit import CONCLUSIVE_SHORTFALL
 from fldp_audit.verification.claim import Claim
 from fldp_audit.verification.judging import WEIGHS, Standing
+from fldp_audit.verification.replay import SECRET_NOISE
 from fldp_audit.verification.result import Verification
 
 _STATE_IT = (
@@ -51,19 +52,17 @@ def _too_weak(
         return why, [evidence.more_time(claim.rounds / max(evidence.rounds_seen, 1)), *state_it]
     why = f"It would not have detected {demanded:.0%} of the noise missing."
     if evidence.is_far_below:
-        return (
-            f"The canaries leak far less than is claimed. {why}",
-            [
-                "The function has more noise than is claimed, or damps large gradients. Claim the"
-                " noise and epsilon that it really has."
-            ],
+        advice = (
+            "The function has more noise than is claimed, or damps large gradients. Claim the"
+            " noise and epsilon that it really has."
         )
+        return f"The canaries leak far less than is claimed. {why}", [advice]
     return why, [evidence.more_time(((shortfall or 1) / demanded) ** 2), *state_it]
 
 
 def _without_the_model(found: Verification) -> Verification | None:
     """If all that refutes the claim is the model as it was left, which may not be sent."""
-    if not found.problems or any(not e.passed and e.name != "secret-noise" for e in found.checks):
+    if not found.problems or any(not e.passed and e.name != SECRET_NOISE for e in found.checks):
         return None
     return replace(
         found,
@@ -108,19 +107,11 @@ def conclude(evidence: Evidence) -> Verification:
     elif evidence.obstacle:
         summary, to_settle = evidence.obstacle[0], [evidence.obstacle[1]]
     elif found.differences:
-        summary, shortfall = (
-            " ".join(
-                [
-                    "Epsilon is not refuted, but the mechanism differs from the one stated.",
-                    *evidence.suspicions[:1],
-                ]
-            ),
-            None,
-        )
+        differs = "Epsilon is not refuted, but the mechanism differs from the one stated."
+        summary, shortfall = " ".join([differs, *evidence.suspicions[:1]]), None
         to_settle.append(
             "Mend the function, or state the mechanism that it has. Noise that changes from step"
-            " to step is stated with"
-            " --noise-schedule."
+            " to step is stated with --noise-schedule."
         )
     elif evidence.suspicions:
         summary = f"Epsilon is not refuted. {evidence.suspicions[0]}"

@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from scipy import special
 
 from fldp_audit.common.arrays import Floats
 
@@ -18,9 +17,8 @@ _RESAMPLES, _CAUGHT = 20, 19
 
 def has_won(log_wealth: Floats, alpha: float) -> np.ndarray:
     """The last axis holds the bets."""
-    return np.asarray(
-        special.logsumexp(log_wealth, axis=-1) >= math.log(log_wealth.shape[-1] / alpha)
-    )
+    bets = log_wealth.shape[-1]
+    return np.asarray(np.logaddexp.reduce(log_wealth, axis=-1) >= math.log(bets / alpha))
 
 
 def largest_refuted(refutes: Callable[[float], bool], low: float, high: float) -> float:
