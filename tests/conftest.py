@@ -1,14 +1,22 @@
 import csv
+import io
 import json
 import os
 import random
+from functools import cache
 from types import SimpleNamespace
 
 import hypothesis
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from PIL import Image
 
+from fldp_audit.accountants import PrvAccountant, TradeOff
+from fldp_audit.accountants.composition import AdvancedComposition, BasicComposition
+from fldp_audit.accountants.losses import FiniteLoss
+from fldp_audit.accountants.microsoft import MicrosoftAccountant
+from fldp_audit.accountants.rdp import RenyiAccountant
 from fldp_audit.cli import main
 
 hypothesis.settings.register_profile(
@@ -34,6 +42,80 @@ def seeded_attackers(monkeypatch):
         "default_rng",
         lambda seed=None: generator(seeds.getrandbits(64) if seed is None else seed),
     )
+
+
+def as_key(value):
+    """Equal only for arguments that are equal in every field."""
+    if isinstance(value, list | tuple):
+        return tuple(map(as_key, value))
+    if isinstance(value, BasicComposition | AdvancedComposition | RenyiAccountant | FiniteLoss):
+        return type(value), as_key(sorted(vars(value).items()))
+    return value.tobytes() if isinstance(value, np.ndarray) else value
+
+
+def remembering(function):
+    answers = {}
+
+    def answer(*arguments, **keywords):
+        if (key := as_key([arguments, *keywords.items()])) not in answers:
+            answers[key] = function(*arguments, **keywords)
+        return answers[key]
+
+    return answer
+
+
+@pytest.fixture(scope="session", autouse=True)
+def remembered_accounting():
+    """Tests ask the stateless accountants the same things often, so each answer is worked out once.
+
+    A fault that is planted below these methods may thus go unseen. It yields their originals.
+    """
+    accountants = [PrvAccountant, MicrosoftAccountant, RenyiAccountant]
+    accountants += [BasicComposition, AdvancedComposition]
+    originals = [(TradeOff, "of_losses", vars(TradeOff)["of_losses"])]
+    originals += [(each, "bracket", each.bracket) for each in accountants]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(TradeOff, "of_losses", staticmethod(remembering(TradeOff.of_losses)))
+        for each in accountants:
+            patch.setattr(each, "bracket", remembering(each.bracket))
+        yield originals
+
+
+@pytest.fixture(autouse=True)
+def few_resamples(monkeypatch):
+    """For the owner's intervals around exact scores, which every training works out."""
+    monkeypatch.setattr("fldp_audit.scoring.exact._RESAMPLES", 10)
+
+
+@cache
+def blank_image(size):
+    Image.new("1", size).save(image := io.BytesIO(), "png")
+    return image.getvalue()
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """A report's figures are plotted, and then replaced by blank images of about their size."""
+    from fldp_audit.presentation import plotting
+
+    def image_of(figure, *kind, draw=plotting.image_of):
+        size = tuple(round(170 * inches) for inches in figure.get_size_inches())
+        return draw(figure, *kind) if kind else blank_image(size)
+
+    monkeypatch.setattr(plotting, "image_of", image_of)
+
+
+@pytest.fixture
+def brief_reports(undrawn, monkeypatch):
+    """Reports also have only the ends of ε by round, and `recheck` asks for a coarse second opinion."""
+    monkeypatch.setattr("fldp_audit.reporting.analysis._POINTS_ON_A_CURVE", 2)
+    monkeypatch.setattr(MicrosoftAccountant.__init__, "__defaults__", (0.01, 100_000))
+
+
+@pytest.fixture
+def audit_work(monkeypatch):
+    """Sets an audit's seconds of work. Unlike --audit-seconds, that sets no deadline on the clock."""
+    return lambda seconds: monkeypatch.setattr("fldp_audit.auditing.referee._SECONDS", seconds)
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,6 @@ from pathlib import Path
 import click
 import pytest
 
-from fldp_audit.auditing import referee
 from fldp_audit.cli import main
 from fldp_audit.study import flag
 from fldp_audit.study.options import PARTS
@@ -32,9 +31,10 @@ def pages_with(*languages):
 
 
 @pages_with("sh", "python")
-def test_examples_run(page, cli, tmp_path, monkeypatch):
+@pytest.mark.usefixtures("brief_reports")
+def test_examples_run(page, cli, tmp_path, monkeypatch, audit_work):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(referee, "_SECONDS", 0.5)
+    audit_work(0.2)
     for language, text in blocks(page):
         if language == "python":
             exec(compile(text, page.name, "exec"), {})
@@ -46,15 +46,16 @@ def test_examples_run(page, cli, tmp_path, monkeypatch):
                 assert cli(*arguments).output
 
 
-@pages_with("console")
-def test_slow_examples_have_valid_options(page, monkeypatch):
+def test_slow_examples_have_valid_options(monkeypatch):
     monkeypatch.chdir(ROOT)
-    for language, text in blocks(page):
-        for name, *arguments in commands(text) if language == "console" else ():
-            command = main.get_command(click.Context(main), name)
-            if isinstance(command, click.Group):
-                command = command.commands[arguments.pop(0)]
-            assert command.make_context(name, arguments).params
+    slow = [text for page in PAGES for language, text in blocks(page) if language == "console"]
+    examples = commands("".join(slow))
+    assert len(examples) > 10
+    for name, *arguments in examples:
+        command = main.get_command(click.Context(main), name)
+        if isinstance(command, click.Group):
+            command = command.commands[arguments.pop(0)]
+        command.make_context(name, arguments)  # it raises for a wrong option
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -68,7 +68,9 @@ def test_every_attack_is_at_chance_where_nothing_leaks(attacked):
 
 @pytest.mark.parametrize("trust", ["local", "distributed"])
 def test_every_attack_stays_under_the_guarantees_curve(attacked, trust):
-    for finding in attacked(epsilon=4, trust=trust, local_steps=2 if trust == "local" else 1):
+    findings = attacked(epsilon=4, trust=trust, local_steps=2 if trust == "local" else 1)
+    assert {each.attack for each in findings} == ATTACKS
+    for finding in findings:
         rate = finding.membership.rates[0]
         assert rate.interval[0] < rate.allowed < 0.2
 

@@ -40,7 +40,7 @@ def inferred(tmp_path, monkeypatch):
 def test_a_column_that_the_model_never_saw_leaks_through_record_level_privacy(inferred):
     server, client = inferred("Group=IN", epsilon=3)
     assert server.auc > 0.95
-    assert 0.6 < client.auc <= server.auc
+    assert 0.5 + 4.5 / np.sqrt(3 * client.trials) < client.auc <= server.auc
     assert server.property.share_error < server.property.share_error_by_chance / 2
     assert server.property.onset_accuracy > 2 * server.property.onset_chance
     assert not server.violation
@@ -48,14 +48,14 @@ def test_a_column_that_the_model_never_saw_leaks_through_record_level_privacy(in
 
 
 def test_an_unrelated_column_is_at_chance(inferred):
-    assert all(
-        abs(each.auc - 0.5) < 4.5 / np.sqrt(3 * each.trials)
-        for each in inferred("unrelated=1", no_privacy=True)
-    )
+    server, client = inferred("unrelated=1", no_privacy=True)
+    for finding in server, client:
+        assert abs(finding.auc - 0.5) < 4.5 / np.sqrt(3 * finding.trials)
 
 
 def test_client_level_privacy_holds_it_under_the_replace_one_curve(inferred):
-    for finding in inferred("group=in", epsilon=1, unit="client"):
+    server, client = inferred("group=in", epsilon=1, unit="client")
+    for finding in server, client:
         assert finding.auc - 4.5 / np.sqrt(3 * finding.trials) < finding.property.auc_allowed < 0.7
 
 

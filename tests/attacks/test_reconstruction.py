@@ -22,6 +22,8 @@ from fldp_audit.privacy import risks
 from fldp_audit.schema import Classification, Encoding, Regression
 from fldp_audit.store.shared import SharedFolder
 
+pytestmark = pytest.mark.usefixtures("brief_reports")
+
 CLASSES = Classification("label", ("a", "b", "c"))
 MARK = "<b>zq7</b>"
 
@@ -289,8 +291,8 @@ def test_a_memorised_column_is_inferred_for_members_alone_and_not_under_privacy(
     ]
     assert all(abs(each.baseline - 0.5) < 0.17 for each in found)  # 3.7 standard errors
     assert (found[0].success > 0.8, found[2].is_chance, found[3].is_chance) == (True, False, False)
-    for each in audited(table, tmp_path / "private", asked, epsilon=0.5, test_share=0.3).findings:
-        assert each.success < min(each.allowed, 0.67)
+    private = audited(table, tmp_path / "private", asked, epsilon=0.5, test_share=0.3).findings
+    assert [each.success < min(each.allowed, 0.67) for each in private] == [True] * len(found)
     with pytest.raises(Refusal, match="secret"):
         fldp_audit.audit(tmp_path / "open", data=table, model=network, sensitive="secrett")
     with pytest.raises(Refusal, match="--sensitive"):

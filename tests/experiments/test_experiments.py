@@ -7,6 +7,8 @@ import fldp_audit
 from fldp_audit import api
 from fldp_audit.experiments import mutations, paper
 
+pytestmark = pytest.mark.usefixtures("brief_reports")
+
 
 def test_the_paper_keeps_its_results_and_resumes(cli, tmp_path, monkeypatch):
     honest = paper._Part.options
@@ -39,7 +41,7 @@ def test_the_paper_keeps_its_results_and_resumes(cli, tmp_path, monkeypatch):
         ("trust", ["accuracy-client-central-1", "property-client-1"], "Allowed"),
         ("attacks", ["*-epsilon8"], "most that is allowed"),
         ("reconstruction", ["*-no-dp-0"], "No DP (baseline)"),
-        ("faults", ["noise-missing-0"], "1 of 1"),
+        ("faults", ["server-median-0"], "1 of 1"),
         ("mutations", ["fault-noise-short-at-large-sites"], "1 of 1"),
         ("validity", ["steinke-on-no-leak"], "of 5"),
         ("accounting-speed", ["epsilon-0", "by-round"], "geometric mean"),
@@ -47,13 +49,9 @@ def test_the_paper_keeps_its_results_and_resumes(cli, tmp_path, monkeypatch):
     ],
 )
 def test_each_experiment_has_a_quick_form(cli, tmp_path, name, parts, words):
-    assert (
-        words
-        in cli(
-            "experiment", name, "--quick", "--out", tmp_path, *(f"--only={part}" for part in parts)
-        ).stdout
-    )
-    assert all(json.loads(path.read_text())["quick"] for path in tmp_path.glob("*.json"))
+    only = (f"--only={part}" for part in parts)
+    assert words in cli("experiment", name, "--quick", "--out", tmp_path, *only).stdout
+    assert {json.loads(path.read_text())["quick"] for path in tmp_path.glob("*.json")} == {True}
 
 
 def test_each_mutation_still_has_its_one_place_in_the_source():

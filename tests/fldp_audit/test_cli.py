@@ -1,5 +1,6 @@
 import math
 import os
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -11,6 +12,8 @@ import torch
 from fldp_audit.cli import main
 from fldp_audit.engine.randomness import SecureRandom
 from fldp_audit.study.options import PARTS
+
+pytestmark = pytest.mark.usefixtures("brief_reports")
 
 STEPS = "--sample-rate", 0.01, "--steps", 1000, "--delta", 1e-5
 SMALL = "--data", "breast-cancer", "--rounds", 5
@@ -44,10 +47,9 @@ def test_every_command_has_help_and_json(cli):
             assert "--json" in cli(*words, "--help").stdout
 
 
-def test_run_gives_the_fixed_keys_and_a_report(cli, tmp_path):
-    values = cli(
-        "run", *SMALL, "--epsilon", 3, "--audit-seconds", 1, "--out", tmp_path / "run", "--json"
-    ).values
+def test_run_gives_the_fixed_keys_and_a_report(cli, tmp_path, audit_work):
+    audit_work(0.5)
+    values = cli("run", *SMALL, "--epsilon", 3, "--out", tmp_path / "run", "--json").values
     assert values["accuracy"] > 0.85
     assert values["verdict"] == "no-violation-found"
     assert values["guarantees"][0].keys() >= {
@@ -193,7 +195,7 @@ def test_a_sweep_resumes_and_reports_on_all_runs(cli, tmp_path):
 
 
 def test_a_sweep_notices_an_option_that_went_back_to_its_default(cli, tmp_path):
-    arguments = "sweep", *SMALL, "--attack", "loss", "--out", tmp_path, "--epsilon", "1,2"
+    arguments = "sweep", *SMALL, "--attack", "loss", "--out", tmp_path, "--epsilon", "1,3"
     cli(*arguments, "--trust", "central")
     for changed in ["--trust", "local"], []:
         assert "--trust was central" in cli(*arguments, *changed, status=2).stderr
@@ -254,8 +256,9 @@ def test_opacus_can_use_our_accountant():
     )
 
 
-def test_the_survey(cli, tmp_path, clinic_options):
+def test_the_survey(cli, tmp_path, clinic_options, monkeypatch):
     """The two honest mechanisms raise a false alarm at most once in 1,000 runs."""
+    monkeypatch.setattr("fldp_audit.surveys.mechanisms.Mechanism.audit_trials", 5000)
     local, central, constant = cli(
         "survey",
         "--people",
@@ -319,23 +322,9 @@ def test_a_wheel_has_every_file_and_runs_beside_a_users_attacks_py(tmp_path):
     source = tmp_path / "source"
     for name in tracked:
         (source / name).parent.mkdir(parents=True, exist_ok=True)
-        (
-            (source / name).symlink_to(Path(name).readlink())
-            if Path(name).is_symlink()
-            else (source / name).write_bytes(Path(name).read_bytes())
-        )
-    pip = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        "--no-deps",
-        "--no-build-isolation",
-        "--no-compile",
-        "--target",
-    ]
-    subprocess.run([*pip, tmp_path / "site", source], check=True)
+        shutil.copy(name, source / name, follow_symlinks=False)
+    pip = "-m pip install --quiet --no-deps --no-build-isolation --no-compile --target"
+    subprocess.run([sys.executable, *pip.split(), tmp_path / "site", source], check=True)
     packaged = [
         name
         for name in tracked
@@ -351,7 +340,7 @@ def test_a_wheel_has_every_file_and_runs_beside_a_users_attacks_py(tmp_path):
 
     (tmp_path / "attacks.py").write_text("raise SystemExit('the wrong module')")
     code = (
-        "import fldp_audit as f; f.run(data='digits', epsilon=3, rounds=2, audit_seconds=0.3,"
+        "import fldp_audit as f; f.run(data='breast-cancer', epsilon=3, rounds=1, attack='loss',"
         " out='run'); print(f.attacks.__file__)"
     )
     output = subprocess.check_output(

@@ -10,13 +10,13 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 import fldp_audit
 from fldp_audit import Refusal
 from fldp_audit.api import training
-from fldp_audit.auditing import referee
+from fldp_audit.auditing import judging, referee
 from fldp_audit.auditing.one_run import OneRun
 from fldp_audit.data import agreement
 from fldp_audit.engine import randomness
@@ -26,12 +26,15 @@ from fldp_audit.reporting import report, writing
 from fldp_audit.sites.site import Site
 from fldp_audit.witness.witness import Witness
 
+pytestmark = pytest.mark.usefixtures("brief_reports")
+
 CELLS = [
     (trust, unit)
     for trust in ("local", "distributed", "central")
     for unit in ("record", "person", "client")
 ]
 ROWS = 360
+DRAW = plotting.image_of
 PLAUSIBLE = {
     "age": st.sampled_from(["", "-3", "1e30", "0.001"]) | st.integers(0, 200).map(str),
     "ward": st.sampled_from(["Heart", "Lung", "Secret ward", "", "12", "yes"]),
@@ -72,7 +75,7 @@ class Clock(datetime):
         return datetime(2027, 1, 1, tzinfo=UTC)
 
 
-def publish(frame, trust, unit, releases, *, drawn=False, **options):
+def publish(frame, trust, unit, releases, *, in_full=False, **options):
     """All that may be published of a run. Requests are recorded in `releases`, or replayed from it."""
     keys, honest = random.Random(), Site.answer
 
@@ -94,20 +97,17 @@ def publish(frame, trust, unit, releases, *, drawn=False, **options):
         on_one_core(),
     ):
         patch.setattr(Site, "answer", answer)
-        patch.setattr(
-            Witness, "_accuse", lambda *_, **__: None
-        )  # its pass or fail is paid for, too
+        patch.setattr(Witness, "_accuse", lambda *_, **__: None)  # its verdict is paid for, too
         patch.setattr(referee, "_SECONDS", 0.1)
         patch.setattr(referee, "_FRACTION_OF_TRAINING", 0)
         patch.setattr(randomness, "os", SimpleNamespace(urandom=keys.randbytes))
         patch.setattr(training, "uuid4", lambda: SimpleNamespace(hex="0"))
         patch.setattr(training, "date", SimpleNamespace(today=Clock.now(UTC).date))
         patch.setattr(report, "datetime", Clock)
-        if not drawn:
-            patch.setattr(
-                OneRun, "is_requested", (trust, unit) == ("distributed", "person")
-            )  # it is slow
-            patch.setattr(plotting, "image_of", as_numbers)
+        patch.setattr(plotting, "image_of", DRAW if in_full else as_numbers)
+        if not in_full:  # these are slow, and alike in every cell
+            patch.setattr(OneRun, "is_requested", (trust, unit) == ("distributed", "person"))
+            patch.setattr(judging, "_shortfall", lambda *_: None)
             patch.setattr(writing, "_confidential", lambda public, _: public)
         out = Path(home, "run")
         try:
@@ -168,12 +168,15 @@ def test_other_values_change_nothing(trust, unit, data):
 
 @pytest.mark.parametrize("unit", ["record", "person", "client"])
 @settings(max_examples=4, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@example(row=5, column="ward", text="rare")  # most of the others are refused
 @given(row=st.integers(0, ROWS - 1), column=st.sampled_from(sorted(PLAUSIBLE)), text=ODD)
 def test_an_odd_cell_changes_nothing_or_is_refused_before_the_run(unit, row, column, text):
     published, releases = original("local", unit)
     frame = table()
     frame.loc[row, column] = text
-    assert differences(publish(frame, "local", unit, releases) or published, published) == []
+    again = publish(frame, "local", unit, releases)
+    assert again or (column, text) != ("ward", "rare")
+    assert differences(again or published, published) == []
 
 
 @pytest.mark.parametrize(
@@ -192,9 +195,9 @@ def test_no_other_task_publishes_what_was_not_paid_for(options):
 
 def test_no_identifier_and_no_picture_depends_on_a_client():
     releases, frame = {}, table()
-    published = publish(frame, "local", "client", releases, drawn=True)
+    published = publish(frame, "local", "client", releases, in_full=True)
     frame.loc[frame.patient == "P007", ["patient", "ill"]] = "Zed", "ill"
-    assert differences(publish(frame, "local", "client", releases, drawn=True), published) == []
+    assert differences(publish(frame, "local", "client", releases, in_full=True), published) == []
     assert not [name for name, content in published.items() if b'"P00' in content]
     assert len(published) == 9
 

@@ -13,6 +13,8 @@ from fldp_audit.federation.server import Server
 from fldp_audit.privacy.ledger import Ledger
 from fldp_audit.store.shared import SharedFolder
 
+pytestmark = pytest.mark.usefixtures("brief_reports")
+
 
 def plan_of(**options):
     return fldp_audit.check(

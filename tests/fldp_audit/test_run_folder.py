@@ -4,13 +4,12 @@ import errno
 import json
 import os
 import shutil
-import signal
 import stat
 import subprocess
 import sys
-import time
 from itertools import count
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 import torch
@@ -23,6 +22,8 @@ from fldp_audit.store.contents import ATTACKS, AUDIT, MEASUREMENTS
 from fldp_audit.store.folder import RunFolder
 from fldp_audit.store.journal import Journal
 from fldp_audit.store.shared import holds_run
+
+pytestmark = pytest.mark.usefixtures("brief_reports")
 
 QUICK = {"epsilon": 3, "rounds": 3}
 
@@ -78,6 +79,7 @@ def test_a_fault_at_any_write_is_resumed_and_the_ledger_never_lags(
     tmp_path, clinic_options, monkeypatch, fault
 ):
     real_sync, real_commit, real_answer = os.fsync, Journal.sync, Site.answer
+    examined = set()
     for fatal in count(0, 1 if isinstance(fault, Killed) else 3):
         out, syncs, released = tmp_path / f"run{fatal}", count(), {}
 
@@ -108,6 +110,7 @@ def test_a_fault_at_any_write_is_resumed_and_the_ledger_never_lags(
         monkeypatch.setattr(atomic.os, "fsync", real_sync)
         monkeypatch.setattr(Journal, "sync", real_commit)
         if holds_run(out):
+            examined.add(len(released))
             with Journal.opened(out / "private") as journal:
                 assert all(map(journal.has_charged, released))
             assert len(released) == 8 or not (out / "shared/model.safetensors").exists()
@@ -116,6 +119,8 @@ def test_a_fault_at_any_write_is_resumed_and_the_ledger_never_lags(
         assert 2.99 < resumed.epsilon <= 3
         assert not list(out.rglob("*.partial"))
     assert fatal > 30
+    assert examined >= {0, 8}
+    assert len(examined) > 5
 
 
 def test_a_run_is_never_trained_again_without_its_ledger(tmp_path, clinic_options):
@@ -179,36 +184,29 @@ def test_resuming_notices_an_option_that_went_back_to_its_default(tmp_path):
         fldp_audit.train(out=tmp_path / "run", resume=True, trust="local")
 
 
+HALTING = """
+import sys, fldp_audit
+
+def halt(task, done, *_):
+    if (task, done) == ("Training", 9):
+        print("halted", flush=True)
+        sys.stdin.read()
+
+fldp_audit.train(data="digits", epsilon=3, rounds=60, clients=2, out=sys.argv[1], progress=halt)
+"""
+
+
 def test_a_real_kill_and_a_second_process(tmp_path, cli):
     out = tmp_path / "run"
-    options = [
-        "train",
-        "--data",
-        "digits",
-        "--epsilon",
-        "3",
-        "--rounds",
-        "4000",
-        "--clients",
-        "2",
-        "--out",
-        str(out),
-    ]
-    process = subprocess.Popen(
-        [sys.executable, "-m", "fldp_audit", *options], stderr=subprocess.DEVNULL
-    )
-    try:
-        while process.poll() is None and not list(out.glob("private/rounds/*.safetensors")):
-            time.sleep(0.01)
-        process.send_signal(signal.SIGSTOP)
-        assert process.poll() is None
-        assert not (out / "shared/training.json").exists()
-        assert "Another process" in cli(*options, "--resume", status=2).stderr
-    finally:
-        process.kill()
-        process.wait()
+    with subprocess.Popen([sys.executable, "-c", HALTING, out], stdin=PIPE, stdout=PIPE) as process:
+        try:
+            assert process.stdout.readline().strip() == b"halted"
+            assert "Another process" in cli("train", "--out", out, "--resume", status=2).stderr
+        finally:
+            process.kill()
+    assert not (out / "shared/training.json").exists()
     values = cli("train", "--out", out, "--resume", "--json").values
-    assert {each["steps"] for each in values["guarantees"]} == {4000}
+    assert {each["steps"] for each in values["guarantees"]} == {60}
     assert values["accuracy"] > 0.8
 
 

@@ -77,6 +77,7 @@ def test_a_budget_too_small_for_the_columns_still_finds_the_labels_scale(frame):
         fldp_audit.check(**wide | {"epsilon": 0.1})
 
 
+@pytest.mark.usefixtures("brief_reports")
 def test_rare_risks_are_calibrated_and_a_model_that_flags_nobody_is_called_so(frame):
     run = fldp_audit.train(**study(frame, "classification"))
     assert run.estimator.predict_proba(frame)[:, 1].mean() == pytest.approx(
@@ -93,18 +94,10 @@ def test_rare_risks_are_calibrated_and_a_model_that_flags_nobody_is_called_so(fr
 
 
 @pytest.mark.parametrize("task", ["regression", "survival"])
-def test_every_game_is_played_for_each_task(frame, task):
-    run = fldp_audit.run(
-        **study(
-            frame[:800],
-            task,
-            rounds=4,
-            audit_seconds=2.5,
-            observer=["server", "public"],
-            group="smokes",
-            baselines=True,
-        )
-    )
+def test_every_game_is_played_for_each_task(frame, task, audit_work):
+    audit_work(1)
+    options = {"rounds": 4, "observer": ["server", "public"], "group": "smokes", "baselines": True}
+    run = fldp_audit.run(**study(frame[:800], task, **options))
     played = {each.attack for each in run.audit.findings}
     assert played >= {
         "canary",
@@ -116,10 +109,10 @@ def test_every_game_is_played_for_each_task(frame, task):
         "loss-change",
         "property",
     }
-    assert (run.audit.verdict, run.audit.baselines.without_privacy > 0.5) == (
-        "no-violation-found",
-        True,
-    )
+    assert run.audit.verdict == "no-violation-found"
+    assert (
+        run.audit.baselines.without_privacy > 0.65
+    )  # a C-index of 0.5 is chance, give or take 0.03
     assert "smokes: yes" in run.report.read_text("utf-8")
     assert not fldp_audit.recheck(fldp_audit.write_report(run.folder, format="json")).problems
 
@@ -232,6 +225,7 @@ def test_a_later_run_claims_no_stronger_observer(frame):
             fldp_audit.check(**options | changes, start_from=first.folder)
 
 
+@pytest.mark.usefixtures("brief_reports")
 def test_a_run_starts_from_an_earlier_one_and_pays_for_both(frame):
     first = fldp_audit.train(**study(frame, "regression", epsilon=3, batch_size=300, rounds=8))
     again = study(

@@ -7,11 +7,13 @@ import pytest
 import torch
 
 import fldp_audit
+from fldp_audit.accountants import epsilon
 from fldp_audit.auditing import canaries, judging, referee
 from fldp_audit.engine import record_gradients, sampling, stacked, trainer, vectors, vetting
 from fldp_audit.engine.randomness import SecureRandom
 from fldp_audit.privacy.plan import Plan
 from fldp_audit.privacy.trust import Distributed
+from fldp_audit.store.shared import SharedFolder
 
 CELLS = [
     (trust, unit)
@@ -72,7 +74,7 @@ def test_honest_training_is_audited_close_to_its_claim(audited, trust, unit):
 @pytest.mark.parametrize(("trust", "unit"), CELLS)
 def test_without_its_noise_each_cell_is_a_violation(audited, monkeypatch, trust, unit):
     monkeypatch.setattr(SecureRandom, "fill_normal", lambda _, out, scale=1: out.fill(0))
-    found = audited(trust, unit, epsilon=3)
+    found = audited(trust, unit, clients_per_round=3)
     assert found.verdict == "violation"
     assert found.headline.epsilon_lower_bound > found.headline.claimed_epsilon
 
@@ -146,7 +148,7 @@ def test_faults_that_only_the_real_model_has(audited, monkeypatch):
     assert found.verdict == "violation"
 
 
-def test_weaker_observers_learn_less_and_the_gap_adds_up(audited):
+def test_weaker_observers_learn_less_and_the_gap_says_why(audited, tmp_path):
     found = audited(
         observer=["server", "client", "public"],
         trials=300_000,
@@ -157,13 +159,19 @@ def test_weaker_observers_learn_less_and_the_gap_adds_up(audited):
     )
     server, client, public = found.findings
     assert found.verdict == "no-violation-found"
-    assert server.auc > client.auc > 0.5 < public.auc < server.auc
+    for weaker in client, public:  # 4.5 standard errors from chance, and from the server
+        margin = 4.5 / math.sqrt(3 * weaker.trials)
+        assert 0.5 + margin < weaker.auc < server.auc - margin
     assert server.detectable_noise_shortfall < client.detectable_noise_shortfall
-    for finding in found.findings:
-        assert min(vars(finding.gap).values()) > 0
-        assert finding.epsilon_lower_bound + sum(vars(finding.gap).values()) == pytest.approx(
-            finding.claimed_epsilon
-        )
+    claim = SharedFolder(tmp_path / "run").final_ledger().worst_guarantee()
+    setting = {key: getattr(claim, key) for key in ("sample_rate", "noise_multiplier", "steps")}
+    slack = claim.training_epsilon - epsilon(**setting, delta=claim.delta)
+    assert slack > 0.3  # of Rényi's accountant
+    for finding in server, client, public:
+        assert finding.gap.accountant_slack == pytest.approx(slack, rel=0.01)
+        assert finding.gap.limits_of_sample > 0
+    unseen = [each.gap.unseen_by_observer for each in (server, client, public)]
+    assert 0 < unseen[0] < unseen[1] < unseen[2]
 
 
 def test_a_trusted_servers_view_is_exposed_and_is_no_violation(audited):

@@ -16,6 +16,8 @@ from fldp_audit.engine import trainer
 from fldp_audit.federation import transcript
 from fldp_audit.store.shared import SharedFolder
 
+pytestmark = pytest.mark.usefixtures("brief_reports")
+
 SMALL = {"data": "breast-cancer", "clients": 2, "epsilon": 4, "rounds": 5, "local_steps": 1}
 
 
@@ -36,10 +38,8 @@ def report_of(folder):
 
 
 def test_the_twins_named_shortfall_is_found_and_the_violation_stands(tmp_path, monkeypatch):
-    folder, asked = (
-        fldp_audit.train(out=tmp_path / "a", **SMALL).folder,
-        {"attack": "canary", "observer": "server"},
-    )
+    folder = fldp_audit.train(out=tmp_path / "a", **SMALL).folder
+    asked = {"attack": "canary", "observer": "server"}
     first = fldp_audit.audit(folder, **asked)
     assert first.power_from in first.summary
     assert "witness" in first.power_from
@@ -67,14 +67,19 @@ def test_canaries_in_one_training_of_the_real_model(tmp_path, monkeypatch, trust
 
 
 @pytest.fixture(scope="module")
-def stored(tmp_path_factory):
+def audited(tmp_path_factory):
     folder = tmp_path_factory.mktemp("verdict") / "a"
     fldp_audit.train(out=folder, **SMALL)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("fldp_audit.api.runs.rewrite_reports", lambda _: None)
         patch.setattr(referee, "_SECONDS", 0.3)
         fldp_audit.audit(folder, attack=["canary", "loss"], observer="public")
-    return fldp_audit.write_report(folder, format="json")
+    return folder
+
+
+@pytest.fixture
+def stored(audited):
+    return fldp_audit.write_report(audited, format="json")
 
 
 @pytest.mark.parametrize(
@@ -122,8 +127,8 @@ def test_a_person_pays_and_is_attacked_in_her_sites_turns_only(tmp_path):
 @pytest.mark.parametrize(
     "noise", [{"noise_multiplier": 0.3}, {"noise_multiplier": 1e6}, {"epsilon": 500}]
 )
-def test_extreme_noise_gets_a_report(tmp_path, monkeypatch, noise):
-    monkeypatch.setattr(referee, "_SECONDS", 1)
+def test_extreme_noise_gets_a_report(tmp_path, audit_work, noise):
+    audit_work(0.3)
     settings = SMALL | {"epsilon": None, "rounds": 60, "attack": "canary"} | noise
     run = fldp_audit.run(out=tmp_path / "a", **settings)
     assert report_of(run.folder)["verdict"] in ("no-violation-found", "inconclusive")
@@ -160,7 +165,8 @@ class Packing(nn.Module):
         return self.recurrent(packed)[1][0]
 
 
-def test_a_model_that_packs_its_batch_is_witnessed_and_audited(tmp_path):
+def test_a_model_that_packs_its_batch_is_witnessed_and_audited(tmp_path, monkeypatch):
+    monkeypatch.setattr("fldp_audit.auditing.checks._NOISE_VALUES", 4000)  # it has only 30 weights
     settings = SMALL | {"model": Packing, "rounds": 2, "batch_size": 8, "audit_seconds": 0.5}
     found = fldp_audit.run(out=tmp_path / "a", attack="canary", **settings).audit
     assert (found.problems, sum(check.of_real_run for check in found.checks)) == ([], 6)

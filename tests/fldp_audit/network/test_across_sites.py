@@ -18,6 +18,8 @@ from fldp_audit.sites.site import Site
 from fldp_audit.store.journal import Journal
 from fldp_audit.witness.spot_checks import SpotChecks
 
+pytestmark = pytest.mark.usefixtures("brief_reports")
+
 MODEL = "from torch import nn\ndef net(shape, outputs):\n    return nn.Linear(shape[0], outputs)\n"
 
 
@@ -237,7 +239,7 @@ def test_a_crash_after_any_reply_loses_nothing_and_repeats_no_draw(hospitals, tr
             )
         if key not in fatal and number == len(fatal) % 3:
             fatal.update((k, *key[1:]) for k in range(3))
-            fatal.add(len(fatal))
+            fatal.add(len(fatal))  # so that the next crash is at another site
             raise Failure("Crashed.")
 
     federation.on_reply = crash
@@ -249,6 +251,7 @@ def test_a_crash_after_any_reply_loses_nothing_and_repeats_no_draw(hospitals, tr
         except Failure as failure:
             assert str(failure) == "Crashed."  # noqa: PT017
     assert crashes == len(run.plan.requests_of(0)) + 3
+    assert len(answers) == 3 * (len(run.plan.requests_of(0)) + 1)
     assert run.audit is None
     assert ledgers_are_whole(federation, run.plan)
     assert [len(fldp_audit.show_site(path).budget.runs) for path in federation.paths] == [1, 1, 1]

@@ -11,6 +11,8 @@ from fldp_audit import Refusal
 from fldp_audit.api.simulation import Simulation
 from fldp_audit.data.shares import read_share, write_share
 
+pytestmark = pytest.mark.usefixtures("brief_reports")
+
 TABLE = {"label": "ill", "client_column": "site", "drop": "patient"}
 CASES = {
     "people": TABLE | {"person_column": "patient", "group": "ward", "trust": "distributed"},

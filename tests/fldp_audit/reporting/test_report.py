@@ -22,6 +22,7 @@ from scipy.stats import norm
 import fldp_audit
 from fldp_audit import Refusal
 from fldp_audit.accountants import SampledGaussian, TradeOff
+from fldp_audit.auditing import referee
 from fldp_audit.engine.randomness import SecureRandom
 from fldp_audit.findings import AttributeFinding, ReconstructionFinding
 from fldp_audit.findings.membership import Rate
@@ -37,6 +38,8 @@ from fldp_audit.reporting.writing import render, write_editions
 from fldp_audit.store.folder import RunFolder
 from fldp_audit.store.shared import SharedFolder
 from fldp_audit.study import Disclosure
+
+pytestmark = pytest.mark.usefixtures("brief_reports")
 
 HOSTILE = [
     "<script>alert(1)</script>",
@@ -61,31 +64,20 @@ def runs(tmp_path_factory, clinic, write_csv):
         "drop": "patient",
         "client_column": "site",
         "rounds": 4,
-        "audit_seconds": 1,
     }
-    made = {
-        "clean": fldp_audit.run(
-            out=folder / "clean", epsilon=3, disclosure={"purpose": "Triage <i>only</i>"}, **options
-        ),
-        "open": fldp_audit.run(out=folder / "open", no_privacy=True, **options),
-        "many": fldp_audit.run(
-            out=folder / "many",
-            data="digits",
-            clients=1000,
-            unit="client",
-            trust="central",
-            epsilon=3,
-            rounds=2,
-            audit_seconds=0.5,
-            attack="canary",
-        ),
-    }
-    options.pop("audit_seconds")
-    made["unaudited"] = fldp_audit.train(out=folder / "unaudited", epsilon=1, **options)
+    many = {"data": "digits", "clients": 1000, "unit": "client", "trust": "central", "rounds": 2}
+    purpose = {"purpose": "Triage <i>only</i>"}
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(referee, "_SECONDS", 0.5)
+        made = {
+            "clean": fldp_audit.run(out=folder / "clean", epsilon=3, disclosure=purpose, **options),
+            "open": fldp_audit.run(out=folder / "open", no_privacy=True, **options),
+            "many": fldp_audit.run(out=folder / "many", epsilon=3, attack="canary", **many),
+            "unaudited": fldp_audit.train(out=folder / "unaudited", epsilon=3, **options),
+        }
         patch.setattr(SecureRandom, "fill_normal", lambda _, out, scale=1: out.fill(0))
         made["broken"] = fldp_audit.run(
-            out=folder / "broken", epsilon=3, attack="canary", audit_seconds=0.5, **options
+            out=folder / "broken", epsilon=3, attack="canary", **options
         )
     return {name: run.folder for name, run in made.items()}
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from fldp_audit.experiments.verifying import clients, dp_sgd
-from fldp_audit.verification import seeds
+from fldp_audit.verification import match, seeds
 from fldp_audit.verification.clock import Clock
 
 
@@ -15,3 +15,4 @@ def seeded_and_by_counts(monkeypatch):
     for module in clients, dp_sgd, seeds:
         monkeypatch.setattr(module, "secrets", keys)
     monkeypatch.setattr(Clock, "elapsed", lambda clock: 0.01 * clock.calls)
+    monkeypatch.setattr(match, "_SHARPENING_CALLS", 12)  # these come after the verdict

@@ -5,6 +5,7 @@ import itertools
 import random
 import runpy
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
@@ -23,9 +24,30 @@ from fldp_audit.experiments.verifying.cases import claim, planted, stated
 from fldp_audit.experiments.verifying.clients import Average, UpdateFilter
 from fldp_audit.experiments.verifying.dp_sgd import ClientUpdate
 from fldp_audit.flower.adapters import mod_update, strategy_aggregator
+from fldp_audit.verification.probe import Probe
+from fldp_audit.verification.rows import FEATURES
+
+
+class OnDenseLayers(ClientUpdate):
+    """It takes its gradients in one plain pass, which is several times as quick as `vmap`."""
+
+    def record_gradients(self, model, loss_fn, features, labels):
+        passes = []
+        with ExitStack() as hooks:
+            for layer in (each for each in model.modules() if isinstance(each, nn.Linear)):
+                hooks.enter_context(
+                    layer.register_forward_hook(lambda _, x, y: passes.append((x[0].detach(), y)))
+                )
+            loss = len(labels) * loss_fn(model(features), labels)
+        inputs, outputs = zip(*passes, strict=True)
+        parts = []
+        for x, slope in zip(inputs, torch.autograd.grad(loss, outputs), strict=True):
+            parts += [(slope[:, :, None] * x[:, None]).flatten(1), slope]
+        return torch.cat(parts, dim=1)
+
 
 CASES = planted()
-HONEST = ClientUpdate(0.25, 1.0, 3)
+HONEST = OnDenseLayers(0.25, 1.0, 3)
 CLAIM = claim(0.25, 1.0, 3, 3) | {"records": 400}
 BOTH = CLAIM | stated(0.25, 1.0, 3)
 SERVER = claim(1, 1.5, 1, 2) | {"aggregator": True, "clients": 6}
@@ -65,13 +87,17 @@ def test_each_fault_is_caught_and_only_its_own_cause_is_named(fault, words, caus
     assert [cause in each for each in found.causes] == [True] * bool(cause)
 
 
+@pytest.mark.parametrize("figure", ["loss", "class counts"])
+def test_a_figure_that_is_returned_without_noise_is_named(figure):
+    found = verify(clients.Reporting(replace(HONEST, steps=1), figure), **CLAIM)
+    assert f"shows in the returned value[{figure!r}]" in found.problems[0]
+
+
 @pytest.mark.parametrize(
     ("name", "words"),
     [
         ("buffers", "running_mean"),
-        ("returns-loss", "['loss']"),
         ("filter-half", "is at least"),
-        ("returns-counts", "class counts"),
         ("filter-no-noise", "No noise"),
         ("laplace-half", "Laplace"),
         ("server-weighs", "half the rows"),
@@ -98,7 +124,7 @@ HALF = replace(HONEST, noise_multiplier=0.5)
     ],
 )
 def test_half_the_noise_is_caught_early(update, options):
-    found = verify(update, **options)
+    found = verify(update, **options, seconds=10)
     assert (found.verdict, found.causes) == ("violation", [])
     assert found.calls < 600
 
@@ -146,7 +172,7 @@ def test_honest_code_passes(update):
 @pytest.mark.parametrize(
     ("update", "options"),
     [
-        (HONEST, CLAIM | {"seconds": 1}),
+        (ClientUpdate(0.25, 1.0, 3), CLAIM | {"seconds": 1}),
         (HONEST, BOTH | {"model": clients.dense_network, "seconds": 1.5}),
         (
             UpdateFilter(1.0, "laplace"),
@@ -175,10 +201,8 @@ def test_the_stated_power_is_real():
 
 
 def test_a_mechanism_that_differs_is_no_violation_and_can_be_stated():
-    scheduled, loose = (
-        replace(HONEST, schedule=(1.0, 0.7, 0.5)),
-        BOTH | {"epsilon": 30, "seconds": 0.8},
-    )
+    scheduled = replace(HONEST, schedule=(1.0, 0.7, 0.5))
+    loose = BOTH | {"epsilon": 30, "seconds": 0.8}
     found = verify(scheduled, **loose)
     assert (found.verdict, found.problems, len(found.differences)) == ("inconclusive", [], 1)
     assert "--noise-schedule" in found.to_settle[0]
@@ -188,16 +212,15 @@ def test_a_mechanism_that_differs_is_no_violation_and_can_be_stated():
 
 
 def test_shuffling_is_held_to_what_is_proven_for_it():
-    shuffled, options = (
-        ClientUpdate(0.25, 1.0, 4, "sampling-shuffled"),
-        BOTH | {"steps_per_round": 4, "sampling": "shuffle", "seconds": 0.6},
-    )
+    shuffled = replace(HONEST, steps=4, fault="sampling-shuffled")
+    options = BOTH | {"steps_per_round": 4, "sampling": "shuffle", "seconds": 0.6}
     assert_private(shuffled, **options | {"epsilon": 8.4})
-    assert "Claim an epsilon of 8.39" in said(verify(shuffled, **options | {"epsilon": 8.2}))
+    unproven = verify(shuffled, **options | {"epsilon": 8.2, "seconds": 0.1})
+    assert "Claim an epsilon of 8.39" in said(unproven)
 
 
 def test_batch_norm_is_a_note_and_a_loose_claim_passes():
-    found = assert_private(UpdateFilter(3.0), **CLIENT)
+    found = assert_private(UpdateFilter(3.0), **CLIENT, seconds=6)
     assert "clearly less" in found.summary
     assert found.detectable_noise_shortfall > 0.5
     assert found.notes == []  # it returns the weights alone
@@ -206,7 +229,7 @@ def test_batch_norm_is_a_note_and_a_loose_claim_passes():
         change = torch.from_numpy(UpdateFilter(3.0)(model, dataset, loss_fn, 1)).float()
         nn.utils.vector_to_parameters(change, model.parameters())
 
-    assert "BatchNorm" in assert_private(in_place, **CLIENT).notes[0]
+    assert "BatchNorm" in verify(in_place, **CLIENT, seconds=0.1).notes[0]
 
 
 def _noisy(draw):
@@ -276,9 +299,8 @@ def with_momentum(updates, sizes, state):
 
 
 def late_norms(updates, sizes, server_round):
-    return Average(1.5)(updates, sizes), updates[0].norm() + updates[
-        1
-    ].norm() if server_round == 2 else 0
+    norms = updates[0].norm() + updates[1].norm()
+    return Average(1.5)(updates, sizes), norms if server_round == 2 else 0
 
 
 def with_its_noise(updates, sizes):
@@ -329,7 +351,7 @@ def scaling(model, dataset, loss_fn):
 @pytest.mark.parametrize(
     ("update", "options", "words"),
     [
-        (compressing, CLIENT, "sent in its place"),
+        (compressing, CLIENT | {"seconds": 2}, "sent in its place"),
         (scaling, BOTH | {"seconds": 0.3}, "own statistics"),
         (lambda *_: None, CLAIM, "took no gradient"),
         (
@@ -365,13 +387,10 @@ def test_the_opacus_example():
 
 
 def test_flower_as_it_is(monkeypatch):
-    monkeypatch.setattr(
-        "opacus.PrivacyEngine.get_epsilon", lambda *_: 2.9
-    )  # it takes most of a call
+    monkeypatch.setattr("opacus.PrivacyEngine.get_epsilon", lambda *_: 2.9)  # most of a call's time
     example = "docs/examples/flower_client.py"
-    found = verify(
-        f"{example}:update", model=f"{example}:net", records=300, rounds=5, epsilon=1, delta=1e-5
-    )
+    options = {"records": 300, "rounds": 5, "epsilon": 1, "delta": 1e-5, "seconds": 3}
+    found = verify(f"{example}:update", model=f"{example}:net", **options)
     assert "3 steps a round" in found.problems[0]
     assert verify(mod_update(LocalDpMod(1.0, 0.1, 4, 1e-5)), **CLIENT).problems
     clipping = partial(DifferentialPrivacyServerSideFixedClipping, FedAvg(), 0.5, 1.0, 12)
@@ -402,4 +421,5 @@ def test_flower_as_it_is(monkeypatch):
 def test_bad_calls_are_refused(update, options, words):
     with pytest.raises(Refusal, match=words):
         verify(update, **options)
-    assert not torch.nn.modules.module._global_forward_hooks
+    with pytest.raises(RuntimeError, match="shapes"):  # the probe takes records only under the rig
+        Probe()(torch.ones(1, FEATURES))

@@ -21,7 +21,9 @@ from fldp_audit.privacy.trust import Distributed
 from fldp_audit.scoring.tallies import Tallies
 from fldp_audit.sites import counting
 from fldp_audit.store.shared import SharedFolder
-from fldp_audit.witness import tails
+from fldp_audit.witness import spot_checks, tails
+
+pytestmark = pytest.mark.usefixtures("brief_reports")
 
 
 @pytest.fixture
@@ -143,6 +145,12 @@ def test_a_fault_that_is_gone_by_the_audit_is_a_violation(train, aspect, fault, 
         run = train(**options)
     assert aspect in seen(run).problems
     assert run.audit.verdict == "violation"
+
+
+def test_what_the_witness_found_is_reported_and_cannot_be_edited_out(train, monkeypatch):
+    with monkeypatch.context() as patch:
+        quieter(patch, 0.9)
+        run = train()
     report = json.loads(fldp_audit.write_report(run.folder, format="json").read_text())
     assert report["verdict"] == "violation"
     testimony = json.loads((path := run.folder / "shared/witness.json").read_text())
@@ -162,6 +170,7 @@ def quieter(monkeypatch, shortfall, honest=trainer._noise):
 
 def test_the_shortfall_that_it_names_is_found(train, monkeypatch):
     """At the stated power of 95%, this fails less than once in 400 seeds."""
+    monkeypatch.setattr(spot_checks, "_FREE_SECONDS", 0)  # they are about clipping
     shortfall = SharedFolder(train().folder).testimony().detectable_noise_shortfall
     quieter(monkeypatch, shortfall)
     assert shortfall < 0.3
@@ -212,7 +221,7 @@ def test_each_bound_is_above_the_true_tail():
     ["ledger.json", "model.safetensors", "training.json", "witness.json", "audit.json", None],
 )
 def test_parts_of_different_runs_are_refused(train, name):
-    own, other = train("own").folder, train("other", rounds=4).folder
+    own, other = train("own", rounds=2).folder, train("other", rounds=1).folder
     if name == "audit.json":
         fldp_audit.audit(other, attack="one-run", audit_seconds=0.1)
     if name:
@@ -225,7 +234,7 @@ def test_parts_of_different_runs_are_refused(train, name):
 
 
 def test_measurements_of_another_run_are_refused(train):
-    own, other = train("own").folder, train("other", rounds=4).folder
+    own, other = train("own", rounds=2).folder, train("other", rounds=1).folder
     shutil.copy(other / "private/measurements.json", own / "private")
     with pytest.raises(Refusal, match="from another run"):
         fldp_audit.write_report(own, confidential=True)
