@@ -1,4 +1,5 @@
 import csv
+import gc
 import io
 import json
 import os
@@ -23,6 +24,11 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Otherwise each full collection of garbage walks through all that was imported."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -105,11 +111,25 @@ def undrawn(monkeypatch):
     monkeypatch.setattr(plotting, "image_of", image_of)
 
 
+@pytest.fixture(scope="session")
+def coarsen():
+    """Cuts short the searches that only sharpen a figure. All that is stated stays true."""
+
+    def half_or_nothing(is_caught):
+        return 0.5 if is_caught(0.5) else None
+
+    def apply(patch):
+        patch.setattr("fldp_audit.reporting.analysis._POINTS_ON_A_CURVE", 2)
+        patch.setattr("fldp_audit.auditing.judging.detectable_shortfall", half_or_nothing)
+        patch.setattr("fldp_audit.surveys.mechanisms.Mechanism.audit_trials", 5000)
+        patch.setattr(MicrosoftAccountant.__init__, "__defaults__", (0.01, 100_000))
+
+    return apply
+
+
 @pytest.fixture
-def brief_reports(undrawn, monkeypatch):
-    """Reports also have only the ends of ε by round, and `recheck` asks for a coarse second opinion."""
-    monkeypatch.setattr("fldp_audit.reporting.analysis._POINTS_ON_A_CURVE", 2)
-    monkeypatch.setattr(MicrosoftAccountant.__init__, "__defaults__", (0.01, 100_000))
+def coarse(coarsen, monkeypatch):
+    coarsen(monkeypatch)
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ def pages_with(*languages):
 
 
 @pages_with("sh", "python")
-@pytest.mark.usefixtures("brief_reports")
+@pytest.mark.usefixtures("coarse", "undrawn")
 def test_examples_run(page, cli, tmp_path, monkeypatch, audit_work):
     monkeypatch.chdir(tmp_path)
     audit_work(0.2)

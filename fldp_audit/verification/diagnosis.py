@@ -17,6 +17,7 @@ from fldp_audit.verification.subject import Run, Subject
 Game = SecretsGame | SignGame
 
 _CALLS, _GROUP = 4, 8
+_LONE_CALLS = 8  # each gives one reading, and in some the canary is not drawn
 _SURELY = 4.5  # standard errors
 
 
@@ -38,7 +39,7 @@ def _effect(
     random, group = np.random.default_rng(), min(_GROUP, max(subject.units // 4, 1))
     count = 1 if alone else min(subject.units // group, directions.most_at_once)
     lengths, noise = [], []
-    for _ in range(_CALLS):
+    for _ in range(_LONE_CALLS if alone else _CALLS):
         chosen = random.choice(directions.count, count, replace=False)
         members = random.choice(subject.units, (count, group), replace=False)
         call = subject.call(Run(), Deal(members, directions.aims(chosen).times(gain)))

@@ -7,7 +7,7 @@ import fldp_audit
 from fldp_audit import api
 from fldp_audit.experiments import mutations, paper
 
-pytestmark = pytest.mark.usefixtures("brief_reports")
+pytestmark = pytest.mark.usefixtures("coarse", "undrawn")
 
 
 def test_the_paper_keeps_its_results_and_resumes(cli, tmp_path, monkeypatch):

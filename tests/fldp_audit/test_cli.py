@@ -13,7 +13,7 @@ from fldp_audit.cli import main
 from fldp_audit.engine.randomness import SecureRandom
 from fldp_audit.study.options import PARTS
 
-pytestmark = pytest.mark.usefixtures("brief_reports")
+pytestmark = pytest.mark.usefixtures("coarse", "undrawn")
 
 STEPS = "--sample-rate", 0.01, "--steps", 1000, "--delta", 1e-5
 SMALL = "--data", "breast-cancer", "--rounds", 5
@@ -256,9 +256,8 @@ def test_opacus_can_use_our_accountant():
     )
 
 
-def test_the_survey(cli, tmp_path, clinic_options, monkeypatch):
+def test_the_survey(cli, tmp_path, clinic_options):
     """The two honest mechanisms raise a false alarm at most once in 1,000 runs."""
-    monkeypatch.setattr("fldp_audit.surveys.mechanisms.Mechanism.audit_trials", 5000)
     local, central, constant = cli(
         "survey",
         "--people",

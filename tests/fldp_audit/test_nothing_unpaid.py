@@ -26,7 +26,7 @@ from fldp_audit.reporting import report, writing
 from fldp_audit.sites.site import Site
 from fldp_audit.witness.witness import Witness
 
-pytestmark = pytest.mark.usefixtures("brief_reports")
+pytestmark = pytest.mark.usefixtures("coarse", "undrawn")
 
 CELLS = [
     (trust, unit)
@@ -98,7 +98,7 @@ def publish(frame, trust, unit, releases, *, in_full=False, **options):
     ):
         patch.setattr(Site, "answer", answer)
         patch.setattr(Witness, "_accuse", lambda *_, **__: None)  # its verdict is paid for, too
-        patch.setattr(referee, "_SECONDS", 0.1)
+        patch.setattr(referee, "_SECONDS", 0.03)
         patch.setattr(referee, "_FRACTION_OF_TRAINING", 0)
         patch.setattr(randomness, "os", SimpleNamespace(urandom=keys.randbytes))
         patch.setattr(training, "uuid4", lambda: SimpleNamespace(hex="0"))

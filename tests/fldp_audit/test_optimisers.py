@@ -13,7 +13,7 @@ from fldp_audit.federation.server import Server
 from fldp_audit.privacy.ledger import Ledger
 from fldp_audit.store.shared import SharedFolder
 
-pytestmark = pytest.mark.usefixtures("brief_reports")
+pytestmark = pytest.mark.usefixtures("coarse", "undrawn")
 
 
 def plan_of(**options):

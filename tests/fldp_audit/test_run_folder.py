@@ -23,7 +23,7 @@ from fldp_audit.store.folder import RunFolder
 from fldp_audit.store.journal import Journal
 from fldp_audit.store.shared import holds_run
 
-pytestmark = pytest.mark.usefixtures("brief_reports")
+pytestmark = pytest.mark.usefixtures("coarse", "undrawn")
 
 QUICK = {"epsilon": 3, "rounds": 3}
 
@@ -101,7 +101,9 @@ def test_a_fault_at_any_write_is_resumed_and_the_ledger_never_lags(
         monkeypatch.setattr(Site, "answer", answer)
         monkeypatch.setattr(atomic.os, "fsync", sync)
         monkeypatch.setattr(Journal, "sync", commit)
-        options = clinic_options | QUICK | {"trust": "central"}
+        options = (
+            clinic_options | QUICK | {"trust": "central", "drop": ("patient", "visit", "ward")}
+        )
         try:
             fldp_audit.train(out=out, **options)
             break

@@ -67,7 +67,7 @@ def report_on(folder, **options):
     return json.loads(fldp_audit.write_report(folder, out="new.json", **options).read_bytes())
 
 
-@pytest.mark.usefixtures("old", "brief_reports")
+@pytest.mark.usefixtures("old", "coarse")
 @pytest.mark.parametrize("folder", ["records", "clients"])
 def test_a_new_report_on_an_old_run_follows_the_new_rule(folder):
     before, training = (

@@ -77,7 +77,7 @@ def test_a_budget_too_small_for_the_columns_still_finds_the_labels_scale(frame):
         fldp_audit.check(**wide | {"epsilon": 0.1})
 
 
-@pytest.mark.usefixtures("brief_reports")
+@pytest.mark.usefixtures("coarse", "undrawn")
 def test_rare_risks_are_calibrated_and_a_model_that_flags_nobody_is_called_so(frame):
     run = fldp_audit.train(**study(frame, "classification"))
     assert run.estimator.predict_proba(frame)[:, 1].mean() == pytest.approx(
@@ -93,6 +93,7 @@ def test_rare_risks_are_calibrated_and_a_model_that_flags_nobody_is_called_so(fr
         )
 
 
+@pytest.mark.usefixtures("coarse")
 @pytest.mark.parametrize("task", ["regression", "survival"])
 def test_every_game_is_played_for_each_task(frame, task, audit_work):
     audit_work(1)
@@ -225,7 +226,7 @@ def test_a_later_run_claims_no_stronger_observer(frame):
             fldp_audit.check(**options | changes, start_from=first.folder)
 
 
-@pytest.mark.usefixtures("brief_reports")
+@pytest.mark.usefixtures("coarse", "undrawn")
 def test_a_run_starts_from_an_earlier_one_and_pays_for_both(frame):
     first = fldp_audit.train(**study(frame, "regression", epsilon=3, batch_size=300, rounds=8))
     again = study(

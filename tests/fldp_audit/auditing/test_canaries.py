@@ -55,6 +55,7 @@ def audited(tmp_path, monkeypatch, clinic):
     return audit
 
 
+@pytest.mark.usefixtures("coarse")
 @pytest.mark.parametrize(("trust", "unit"), CELLS)
 def test_honest_training_is_audited_close_to_its_claim(audited, trust, unit):
     # A server draws too little noise for so small a model to give the witness its power.

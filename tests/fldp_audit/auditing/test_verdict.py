@@ -16,7 +16,7 @@ from fldp_audit.engine import trainer
 from fldp_audit.federation import transcript
 from fldp_audit.store.shared import SharedFolder
 
-pytestmark = pytest.mark.usefixtures("brief_reports")
+pytestmark = pytest.mark.usefixtures("undrawn")
 
 SMALL = {"data": "breast-cancer", "clients": 2, "epsilon": 4, "rounds": 5, "local_steps": 1}
 
@@ -67,19 +67,14 @@ def test_canaries_in_one_training_of_the_real_model(tmp_path, monkeypatch, trust
 
 
 @pytest.fixture(scope="module")
-def audited(tmp_path_factory):
+def stored(tmp_path_factory):
     folder = tmp_path_factory.mktemp("verdict") / "a"
     fldp_audit.train(out=folder, **SMALL)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("fldp_audit.api.runs.rewrite_reports", lambda _: None)
         patch.setattr(referee, "_SECONDS", 0.3)
         fldp_audit.audit(folder, attack=["canary", "loss"], observer="public")
-    return folder
-
-
-@pytest.fixture
-def stored(audited):
-    return fldp_audit.write_report(audited, format="json")
+    return fldp_audit.write_report(folder, format="json")
 
 
 @pytest.mark.parametrize(
@@ -124,6 +119,7 @@ def test_a_person_pays_and_is_attacked_in_her_sites_turns_only(tmp_path):
     assert public.signal().noise == pytest.approx(8 * 60**0.5, rel=0.05)
 
 
+@pytest.mark.usefixtures("coarse")
 @pytest.mark.parametrize(
     "noise", [{"noise_multiplier": 0.3}, {"noise_multiplier": 1e6}, {"epsilon": 500}]
 )
@@ -141,6 +137,7 @@ def test_without_kept_rounds_the_attacks_that_need_them_are_skipped(tmp_path, mo
     assert any("No round" in note for note in found.skipped)
 
 
+@pytest.mark.usefixtures("coarse")
 def test_a_slow_clock_changes_no_effort_unless_there_is_a_cap(tmp_path, monkeypatch):
     folder, asked = fldp_audit.train(out=tmp_path / "a", **SMALL).folder, {"observer": "server"}
     monkeypatch.setattr(referee, "_SECONDS", 1)
@@ -165,6 +162,7 @@ class Packing(nn.Module):
         return self.recurrent(packed)[1][0]
 
 
+@pytest.mark.usefixtures("coarse")
 def test_a_model_that_packs_its_batch_is_witnessed_and_audited(tmp_path, monkeypatch):
     monkeypatch.setattr("fldp_audit.auditing.checks._NOISE_VALUES", 4000)  # it has only 30 weights
     settings = SMALL | {"model": Packing, "rounds": 2, "batch_size": 8, "audit_seconds": 0.5}

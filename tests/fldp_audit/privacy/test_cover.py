@@ -69,7 +69,7 @@ def test_the_real_sums_have_the_noise_that_the_public_claim_counts(monkeypatch):
         assert np.std(sums) / shift == pytest.approx(claim.noise_multiplier, rel=0.02)
 
 
-@pytest.mark.usefixtures("brief_reports")
+@pytest.mark.usefixtures("coarse", "undrawn")
 def test_held_out_rows_share_in_the_claim_and_the_report_has_the_swap(clinic_options):
     run = fldp_audit.train(**clinic_options, epsilon=3, rounds=2)
     server, client, public = run.guarantees[:3]

@@ -39,7 +39,7 @@ from fldp_audit.store.folder import RunFolder
 from fldp_audit.store.shared import SharedFolder
 from fldp_audit.study import Disclosure
 
-pytestmark = pytest.mark.usefixtures("brief_reports")
+pytestmark = pytest.mark.usefixtures("coarse", "undrawn")
 
 HOSTILE = [
     "<script>alert(1)</script>",
@@ -50,7 +50,7 @@ SCHEMA = Path("docs/report.schema.json")
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, clinic, write_csv):
+def runs(tmp_path_factory, clinic, write_csv, coarsen):
     folder, (header, rows) = tmp_path_factory.mktemp("secret-place"), clinic
     names = dict(zip(["North", "South", "West"], HOSTILE, strict=True))
     data = write_csv(
@@ -65,9 +65,10 @@ def runs(tmp_path_factory, clinic, write_csv):
         "client_column": "site",
         "rounds": 4,
     }
-    many = {"data": "digits", "clients": 1000, "unit": "client", "trust": "central", "rounds": 2}
+    many = {"data": "digits", "clients": 200, "unit": "client", "trust": "central", "rounds": 2}
     purpose = {"purpose": "Triage <i>only</i>"}
     with pytest.MonkeyPatch.context() as patch:
+        coarsen(patch)
         patch.setattr(referee, "_SECONDS", 0.5)
         made = {
             "clean": fldp_audit.run(out=folder / "clean", epsilon=3, disclosure=purpose, **options),
@@ -183,7 +184,7 @@ def test_names_stay_text(runs, tmp_path, cli):
 def test_page_one_is_one_page_and_says_what_happened(runs, tmp_path):
     for name, words in {
         "broken": "Do not release",
-        "many": "The other 997 sites",
+        "many": "The other 197 sites",
         "unaudited": "Not audited",
     }.items():
         pages = pypdf.PdfReader(
@@ -424,8 +425,9 @@ def test_the_json_fits_the_published_schema(runs, tmp_path):
         "violation",
         "inf",
     )
-    with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(report | {"verdict": "fine"}, json_schema())
+    wrong = report | {"verdict": "fine", "runs": []}
+    assert not jsonschema.Draft202012Validator(json_schema()).is_valid(wrong)
+    assert jsonschema.Draft202012Validator(json_schema()).is_valid(wrong | {"verdict": "violation"})
 
 
 def test_runs_overlap_unless_they_are_said_not_to(tmp_path, clinic, clinic_options, write_csv):

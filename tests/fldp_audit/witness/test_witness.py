@@ -23,7 +23,7 @@ from fldp_audit.sites import counting
 from fldp_audit.store.shared import SharedFolder
 from fldp_audit.witness import spot_checks, tails
 
-pytestmark = pytest.mark.usefixtures("brief_reports")
+pytestmark = pytest.mark.usefixtures("coarse", "undrawn")
 
 
 @pytest.fixture
