@@ -115,7 +115,7 @@ def undrawn(monkeypatch):
 def coarsen():
     """Cuts short the searches that only sharpen a figure. All that is stated stays true."""
 
-    def half_or_nothing(is_caught):
+    def half_or_nothing(is_caught, *_):
         return 0.5 if is_caught(0.5) else None
 
     def apply(patch):
