@@ -7,7 +7,7 @@ import numpy as np
 
 from fldp_audit.verification.claim import Claim
 from fldp_audit.verification.directions import Directions
-from fldp_audit.verification.lineup import Lineup
+from fldp_audit.verification.lineup import CLEARLY, Lineup
 from fldp_audit.verification.noise import Noise
 from fldp_audit.verification.rig import Deal
 from fldp_audit.verification.secrets_game import SecretsGame
@@ -16,8 +16,8 @@ from fldp_audit.verification.subject import Run, Subject
 
 Game = SecretsGame | SignGame
 
-_CLEARLY = 1.3
 _CALLS, _GROUP = 4, 8
+_LONE_CALLS = 8  # each gives one reading, and in some the canary is not drawn
 _SURELY = 4.5  # standard errors
 
 
@@ -39,7 +39,7 @@ def _effect(
     random, group = np.random.default_rng(), min(_GROUP, max(subject.units // 4, 1))
     count = 1 if alone else min(subject.units // group, directions.most_at_once)
     lengths, noise = [], []
-    for _ in range(_CALLS):
+    for _ in range(_LONE_CALLS if alone else _CALLS):
         chosen = random.choice(directions.count, count, replace=False)
         members = random.choice(subject.units, (count, group), replace=False)
         call = subject.call(Run(), Deal(members, directions.aims(chosen).times(gain)))
@@ -61,7 +61,7 @@ def _is_weak_spot(weak: Directions, subject: Subject, lineup: Lineup, failed: li
     if not any(each.directions is weak for each in failed):
         return False
     return (
-        own.strength(-_SURELY) > _CLEARLY * usual.strength(0) if own and usual else len(failed) == 1
+        own.strength(-_SURELY) > CLEARLY * usual.strength(0) if own and usual else len(failed) == 1
     )
 
 
@@ -91,7 +91,7 @@ def causes(
         return []
     if (
         subject.is_probe
-        and usual.exceeds(single := _effect(subject, subject.families[1]), _CLEARLY)
+        and usual.exceeds(single := _effect(subject, subject.families[1]), CLEARLY)
         and _keeps_its_bound(_sign_game(lineup, subject.families[1]))
     ):
         return [

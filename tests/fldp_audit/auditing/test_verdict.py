@@ -16,6 +16,8 @@ from fldp_audit.engine import trainer
 from fldp_audit.federation import transcript
 from fldp_audit.store.shared import SharedFolder
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 SMALL = {"data": "breast-cancer", "clients": 2, "epsilon": 4, "rounds": 5, "local_steps": 1}
 
 
@@ -36,10 +38,8 @@ def report_of(folder):
 
 
 def test_the_twins_named_shortfall_is_found_and_the_violation_stands(tmp_path, monkeypatch):
-    folder, asked = (
-        fldp_audit.train(out=tmp_path / "a", **SMALL).folder,
-        {"attack": "canary", "observer": "server"},
-    )
+    folder = fldp_audit.train(out=tmp_path / "a", **SMALL).folder
+    asked = {"attack": "canary", "observer": "server"}
     first = fldp_audit.audit(folder, **asked)
     assert first.power_from in first.summary
     assert "witness" in first.power_from
@@ -119,11 +119,12 @@ def test_a_person_pays_and_is_attacked_in_her_sites_turns_only(tmp_path):
     assert public.signal().noise == pytest.approx(8 * 60**0.5, rel=0.05)
 
 
+@pytest.mark.usefixtures("coarse")
 @pytest.mark.parametrize(
     "noise", [{"noise_multiplier": 0.3}, {"noise_multiplier": 1e6}, {"epsilon": 500}]
 )
-def test_extreme_noise_gets_a_report(tmp_path, monkeypatch, noise):
-    monkeypatch.setattr(referee, "_SECONDS", 1)
+def test_extreme_noise_gets_a_report(tmp_path, audit_work, noise):
+    audit_work(0.3)
     settings = SMALL | {"epsilon": None, "rounds": 60, "attack": "canary"} | noise
     run = fldp_audit.run(out=tmp_path / "a", **settings)
     assert report_of(run.folder)["verdict"] in ("no-violation-found", "inconclusive")
@@ -136,6 +137,7 @@ def test_without_kept_rounds_the_attacks_that_need_them_are_skipped(tmp_path, mo
     assert any("No round" in note for note in found.skipped)
 
 
+@pytest.mark.usefixtures("coarse")
 def test_a_slow_clock_changes_no_effort_unless_there_is_a_cap(tmp_path, monkeypatch):
     folder, asked = fldp_audit.train(out=tmp_path / "a", **SMALL).folder, {"observer": "server"}
     monkeypatch.setattr(referee, "_SECONDS", 1)
@@ -160,7 +162,9 @@ class Packing(nn.Module):
         return self.recurrent(packed)[1][0]
 
 
-def test_a_model_that_packs_its_batch_is_witnessed_and_audited(tmp_path):
+@pytest.mark.usefixtures("coarse")
+def test_a_model_that_packs_its_batch_is_witnessed_and_audited(tmp_path, monkeypatch):
+    monkeypatch.setattr("fldp_audit.auditing.checks._NOISE_VALUES", 4000)  # it has only 30 weights
     settings = SMALL | {"model": Packing, "rounds": 2, "batch_size": 8, "audit_seconds": 0.5}
     found = fldp_audit.run(out=tmp_path / "a", attack="canary", **settings).audit
     assert (found.problems, sum(check.of_real_run for check in found.checks)) == ([], 6)
