@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fldp_audit.common.errors import Refusal
 from fldp_audit.engine.layout import Layout
+from fldp_audit.engine.outputs import as_logits
 from fldp_audit.external.labels import Labels
 from fldp_audit.external.weights import load_weights
 from fldp_audit.models import build_model, get_factory
@@ -72,15 +73,14 @@ def probe(model: nn.Module, inputs: Tensor) -> tuple[Tensor, bool]:
     for takes_whole in (False, True) if some.equal(some.round()) else (False,):
         try:
             with torch.no_grad():
-                outputs = model(some.long() if takes_whole else some.clone())
+                outputs = as_logits(model(some.long() if takes_whole else some.clone()))
         except Exception as failure:
             failures.append(f"{type(failure).__name__}: {failure}")
             continue
-        if not isinstance(outputs, Tensor) or outputs.ndim > 2 or outputs.shape[:1] != (len(some),):
-            what = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+        if outputs.ndim > 2 or outputs.shape[:1] != (len(some),):
             raise Refusal(
-                f"For {len(some):,} rows the model returns {what}. It must return one tensor, of"
-                " shape (rows, outputs)."
+                f"For {len(some):,} rows the model returns shape {tuple(outputs.shape)}. It must"
+                " return shape (rows, outputs)."
             )
         if outputs.isnan().any():
             raise Refusal("The model returns NaN for some rows. Check their preprocessing.")
@@ -108,7 +108,7 @@ class Adapted(nn.Module):
         self._centre, self._scale = labels.centre, labels.scale
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = self.own(inputs.long() if self.takes_whole else inputs)
+        outputs = as_logits(self.own(inputs.long() if self.takes_whole else inputs))
         outputs = outputs.reshape(len(inputs), -1)
         if self.kind == "numbers":
             return (outputs - self._centre) / self._scale

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from fldp_audit.common.errors import Refusal
+from fldp_audit.engine.outputs import as_logits
 from fldp_audit.models.building import build_model, get_factory
 from fldp_audit.verification.directions import GAIN, Aims, Directions
 from fldp_audit.verification.probe import GatedLayers, Probe
@@ -78,15 +79,13 @@ class Gradients:
             raise Refusal(
                 f"{reason} Its records have the shape {shape}, which --data sets."
             ) from failure
-        if not isinstance(outputs, Tensor):
-            raise Refusal(f"The model must return a tensor, not a {type(outputs).__name__}.")
         if not any(each.requires_grad for each in self._weights):
             raise Refusal("The model has no weights to train.")
         self.output_shape = tuple(outputs.shape[1:])
 
-    def _outputs(self, flat: Tensor) -> Any:
+    def _outputs(self, flat: Tensor) -> Tensor:
         """On a batch of two, since a model may squeeze a batch of one."""
-        return self._model(flat.reshape(self._shape).expand(2, *self._shape).clone())
+        return as_logits(self._model(flat.reshape(self._shape).expand(2, *self._shape).clone()))
 
     def _direction(self, flat: Tensor, pattern: Tensor) -> Tensor | None:
         """None for an input that the model cannot take, such as a token out of range."""

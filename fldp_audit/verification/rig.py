@@ -7,7 +7,7 @@ replaced by constants through which only the canaries' gradients flow. So every 
 
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,6 +22,7 @@ from torch.nn.modules.module import (
 )
 
 from fldp_audit.common.arrays import Floats, Indices
+from fldp_audit.engine.outputs import as_logits
 from fldp_audit.verification.directions import Aims
 from fldp_audit.verification.rows import Rows, take
 from fldp_audit.verification.trace import Trace, flat_weights
@@ -131,11 +132,15 @@ class Rig:
             downhill,
         )
 
-    def _leave(self, module: nn.Module, _: tuple[Any, ...], outputs: Any) -> Tensor | None:
+    def _leave(self, module: nn.Module, _: tuple[Any, ...], outputs: Any) -> Any:
         if self._pass.module is not module:
             return None
         self._pass.module = None
-        return self._rigged(outputs) if isinstance(outputs, Tensor) else None
+        try:
+            logits = as_logits(outputs)
+        except TypeError:  # the pass failed, or returned something else
+            return None
+        return _with_logits(outputs, self._rigged(logits))
 
     def _rigged(self, outputs: Tensor) -> Tensor:
         dealt = self._pass.dealt
@@ -155,6 +160,22 @@ class Rig:
         step = self.trace.step_at(module, weights)
         signs = self._signs_by_step[step : step + 1].sum(axis=0)
         return self._aims.times(np.r_[signs, 1, 1]).patterns
+
+
+def _with_logits(returned: Any, logits: Tensor) -> Any:
+    """What a model returned, with these in the place from which `as_logits` takes them."""
+    if isinstance(returned, Tensor):
+        return logits
+    if isinstance(returned, MutableMapping):
+        returned["logits"] = logits
+    elif hasattr(returned, "_replace"):
+        name = "logits" if hasattr(returned, "logits") else returned._fields[0]
+        return returned._replace(**{name: logits})
+    elif isinstance(returned, tuple | list):
+        return type(returned)([logits, *returned[1:]])
+    else:
+        object.__setattr__(returned, "logits", logits)  # it may be a frozen dataclass
+    return returned
 
 
 def leading_shape(arguments: tuple[Any, ...], record: tuple[int, ...]) -> tuple[int, ...] | None:

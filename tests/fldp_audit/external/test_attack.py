@@ -3,6 +3,7 @@
 import copy
 import shlex
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -221,7 +222,9 @@ def test_the_server_finds_the_members_in_updates_that_the_model_does_not_show(
     assert any("No update was reconstructed" in each for each in found.not_examined)
 
 
-@pytest.mark.parametrize("head", ["one logit", "sigmoid", "softmax", "log-softmax", "swapped"])
+@pytest.mark.parametrize(
+    "head", ["one logit", "sigmoid", "softmax", "log-softmax", "swapped", "object"]
+)
 def test_every_form_of_output_gives_the_same_scores(model, head):
     changed = copy.deepcopy(model)
     last = changed[-1]
@@ -232,6 +235,8 @@ def test_every_form_of_output_gives_the_same_scores(model, head):
             each.data = each.data.flip(0)
     ends = {"sigmoid": nn.Sigmoid(), "softmax": nn.Softmax(1), "log-softmax": nn.LogSoftmax(1)}
     changed.append(ends.get(head, nn.Identity()))
+    if head == "object":
+        changed.register_forward_hook(lambda _, __, logits: SimpleNamespace(logits=logits))
     found = attacked(changed, classes=np.array(["yes", "no"]) if head == "swapped" else ())
     losses = [
         cross_entropy(model(x), y, reduction="none") for x, y in map(tensors, (MEMBERS, OTHERS))

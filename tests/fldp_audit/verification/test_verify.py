@@ -5,9 +5,11 @@ import itertools
 import random
 import runpy
 import time
+from collections import namedtuple
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping, 
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 from torch.utils.data import TensorDataset
+from transformers.modeling_outputs import SequenceClassifierOutput as ClassifierOutput
 
 from fldp_audit import Refusal, assert_private, verify
 from fldp_audit.experiments.verifying import clients
@@ -127,6 +130,24 @@ def test_half_the_noise_is_caught_early(update, options):
     found = verify(update, **options, seconds=10)
     assert (found.verdict, found.causes) == ("violation", [])
     assert found.calls < 600
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [SimpleNamespace, namedtuple("Named", "logits"), ClassifierOutput, lambda logits: (logits, 0)],
+)
+def test_a_model_may_return_an_object_with_logits(kind):
+    class Wrapping(nn.Linear):
+        def forward(self, x):
+            return kind(logits=super().forward(x))
+
+    def update(model, dataset, loss_fn):
+        def loss(returned, labels):
+            return loss_fn(returned.logits if hasattr(returned, "logits") else returned[0], labels)
+
+        ClientUpdate(0.25, 1.0, 1, "clip-missing")(model, dataset, loss)
+
+    assert "One record shows" in verify(update, model=Wrapping(40, 2), **CLAIM).problems[0]
 
 
 def transforming(model, dataset, loss_fn):
