@@ -79,12 +79,15 @@ class Signal:
         """log P(observed | present) / P(observed | absent), from a table that is extended straight."""
         if self.noise == 0:
             return observed
+        if len(self.shifts) == 1:  # two Gaussians, whose log ratio is a straight line
+            shift = float(self.shifts[0])
+            return (observed - shift / 2) * (shift / self.noise**2)
         step = float(self._grid[1] - self._grid[0])
         place = observed * (1 / (self.noise * step)) + _REACH / step
-        cell = np.clip(place, 0, _TABLE - 2).astype(np.intp)
-        values, slopes = self._table
+        cell = np.floor(np.clip(place, 0, _TABLE - 2))
         place -= cell
-        return np.asarray(values.take(cell) + slopes.take(cell) * place)
+        (values, slopes), index = self._table, cell.astype(np.intp)
+        return np.asarray(values.take(index) + slopes.take(index) * place)
 
     def parts(self, observations: int) -> Parts:
         """The privacy loss of that many observations, rounded so that no attack can beat it."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from scipy import special, stats
+from scipy import special
 from torch import Tensor
 
 from fldp_audit.attacks.protocol import Knowledge, MembershipAttack
@@ -58,9 +58,7 @@ class OnlineLira(MembershipAttack):
         within, without = masked_mean(shadow, included), masked_mean(shadow, ~included)
         spread = _spread(shadow - np.where(included, within, without), len(shadow) - 2)
         target = confidence(view.final, knowledge)[0]
-        return np.asarray(
-            stats.norm.logpdf(target, within, spread) - stats.norm.logpdf(target, without, spread)
-        )
+        return np.asarray(((target - without) ** 2 - (target - within) ** 2) / (2 * spread**2))
 
 
 class OfflineLira(MembershipAttack):

@@ -64,8 +64,8 @@ class Domain:
 
     def indecision(self, records: Tensor) -> Tensor:
         """For each record, 0 where every category has one value."""
-        plain = self.unscaled(records)[..., self.is_one_hot]
-        return (plain * (1 - plain)).abs().sum(dim=-1)
+        plain = self.unscaled(records)
+        return (plain * (1 - plain)).abs() @ self.is_one_hot.to(plain.dtype)
 
     def drawn(self, *counts: int) -> Tensor:
         return self.sample[torch.randint(len(self.sample), counts)]

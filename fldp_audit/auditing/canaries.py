@@ -23,7 +23,7 @@ _TRIALS_WITHOUT_CLAIM = 0.01  # as a fraction of those
 # which is published, and so must not follow from how long anything took on private rows.
 _TWIN_STEPS_A_SECOND = 7e7
 _MOST_CLIENTS = 4
-_LARGEST_BLOCK = 1 << 15  # runs a side in one task
+_LARGEST_BLOCK = 1 << 16  # runs a side in one task
 _SMALLEST_BLOCK, _SHARED_BLOCK = 1 << 6, 1 << 12
 _NEGLIGIBLE_SECONDS = 0.1
 _MAIN_FRACTION = 0.7

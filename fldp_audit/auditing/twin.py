@@ -186,8 +186,8 @@ class Twin:
             return vectors if len(watched) == start.shape[1] == 1 else vectors[:, watched]
 
         def listen(_: int, run_of: Indices, clients: Indices, updates: Tensor) -> None:
-            places = torch.from_numpy(run_of * size + clients).to(start.device)
-            sent.squeeze(1).index_copy_(0, places, part(updates).squeeze(1))
+            places = torch.from_numpy(run_of * size + clients if size > 1 else run_of)
+            sent.squeeze(1).index_add_(0, places.to(start.device), part(updates).squeeze(1))
 
         for index in range(plan.rounds):
             sent.zero_()

@@ -1,5 +1,7 @@
 """The command line. Commands import what they need when they run, so that `--help` is quick."""
 
+import atexit
+import gc
 import os
 
 from fldp_audit.cli import (
@@ -18,6 +20,10 @@ from fldp_audit.cli.frame import Program
 
 # Torch's idle threads spin for so long that a busy machine makes a run several times slower.
 os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+# Imports make a million objects that stay. Python would search them for garbage again and again,
+# and once more as it ends.
+gc.set_threshold(50_000)
+atexit.register(gc.freeze)
 
 main = Program(
     "fldp-audit",

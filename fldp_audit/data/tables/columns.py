@@ -97,7 +97,8 @@ class ColumnReader:
         if pa.types.is_string(cells.type):
             if not self._points_are_decimal or (not facts.kind and _may_be_padded(cells)):
                 return None
-            cells = pc.if_else(pc.is_in(cells, pa.array(["", "?", "NA"])), None, cells)
+            if pc.any(is_missing := pc.is_in(cells, pa.array(["", "?", "NA"]))).as_py():
+                cells = pc.if_else(is_missing, None, cells)
         elif not (
             pa.types.is_integer(cells.type)
             or pa.types.is_floating(cells.type)

@@ -23,7 +23,7 @@ from fldp_audit.presentation.plain_text import counted
 from fldp_audit.study import DataOptions, name_key
 
 _DELIMITERS = "\t;|,"  # the comma comes last, since it may be the decimal mark
-_OPENING_BYTES = 1 << 22
+_OPENING_BYTES, _BLOCK = 1 << 22, 1 << 23
 _SPACED_CELL = r' *("(?:[^"\n]|"")*"|[^ \r\n]+) *'
 _QUOTE_REMEDY = 'Close the quote, or write it as "" inside a quoted cell.'
 
@@ -42,6 +42,12 @@ def text_of(content: bytes, source: Source) -> str:
             " byte-order mark, give --encoding utf-16-le."
         )
     return text
+
+
+def _as_utf8(content: bytes, source: Source) -> bytes:
+    """Plain ASCII is spared two copies."""
+    is_plain = not source.facts.encoding and content.isascii() and b"\0" not in content[:4]
+    return content if is_plain else text_of(content, source).encode()
 
 
 def _reader(text: str, delimiter: str) -> Iterator[tuple[list[str], int]]:
@@ -78,17 +84,24 @@ def _parse(
         return "skip"
 
     names = [str(place) for place in range(width)]
-    table = arrow_csv.read_csv(
-        body,
-        arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=1 << 23),
-        arrow_csv.ParseOptions(
-            delimiter=source.delimiter,
-            newlines_in_values=True,
-            ignore_empty_lines=False,
-            invalid_row_handler=set_aside,
-        ),
-        arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-    )
+
+    def read(*, is_regular: bool) -> pa.Table:
+        return arrow_csv.read_csv(
+            body,
+            arrow_csv.ReadOptions(column_names=names, use_threads=is_regular, block_size=_BLOCK),
+            arrow_csv.ParseOptions(
+                delimiter=source.delimiter,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=None if is_regular else set_aside,
+            ),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+
+    try:  # threads cannot tell the number of an irregular row
+        table = read(is_regular=True)
+    except pa.ArrowInvalid:
+        table = read(is_regular=False)
     places = np.delete(np.arange(len(table) + len(irregular)), [place for place, _ in irregular])
     mended = [(place, cells) for place, cells in irregular if "".join(cells).strip()]
     for place, cells in mended:
@@ -144,7 +157,7 @@ def _cells_of_several_lines(
 
 
 def read_delimited(content: bytes, source: Source, options: DataOptions) -> Cells:
-    content = text_of(content, source).encode()
+    content = _as_utf8(content, source)
     opening, delimiter, rows = _opening(content)
     if delimiter == " ":  # any number of spaces is one separator, which Arrow cannot be told
         whole = pa.array([content], pa.large_string())

@@ -70,9 +70,12 @@ class _Reading:
 
     def _content(self, file: File) -> bytes:
         unpack, pieces = _UNPACKERS.get(PurePath(file.name).suffix.lower()), []
+        # A plain file comes in one piece, which then needs no second copy.
+        stored_size = file.stat().st_size if isinstance(file, Path) and not unpack else 0
+        dataset.check_bytes(self._bytes + stored_size)
         with file.open("rb") as stored:
             stream = unpack(stored) if unpack else stored
-            while piece := stream.read(_PIECE):
+            while piece := stream.read(max(stored_size, _PIECE)):
                 self._bytes += len(piece)
                 dataset.check_bytes(self._bytes)
                 pieces.append(piece)
