@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -21,6 +21,8 @@ _TABLE = 1500
 _MOST_SHIFTS = 200
 _GAIN_STEPS = 16
 _NEGLIGIBLE = 1e-20
+
+Observation = Sequence[NDArray[np.floating]]  # each observer's values, one for each canary
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,11 +109,12 @@ class Signal:
 
 
 def score_canaries(
-    observations: Iterable[NDArray[np.floating]], signal: Signal
+    observations: Iterable[Observation], signals: Sequence[Signal]
 ) -> NDArray[np.floating]:
-    """Each canary's log likelihood ratio over all observations, which are independent."""
-    ratios = map(signal.log_ratio, observations)
-    total = next(ratios).copy()
-    for ratio in ratios:
-        total += ratio
-    return total
+    """For each observer, each canary's log likelihood ratio over all observations, which are independent."""
+    ratios = (list(map(Signal.log_ratio, signals, each)) for each in observations)
+    totals = np.array(next(ratios))
+    for each in ratios:
+        for total, ratio in zip(totals, each, strict=True):
+            total += ratio
+    return totals

@@ -6,6 +6,7 @@ For tables, the starts are then paired up and their median is taken, as in TabLe
 import math
 from collections.abc import Callable
 from copy import deepcopy
+from functools import partial
 
 import torch
 from scipy.optimize import linear_sum_assignment
@@ -14,8 +15,13 @@ from torch.nn.functional import softplus
 
 from fldp_audit.attacks.reconstruction.algebra import Span, within
 from fldp_audit.attacks.reconstruction.problem import Guesses, Problem
+from fldp_audit.engine.adam import adam_direction
 
-_RATE = 1.0  # at first, in deviations of an input
+_RATE, _LAST_RATE = 1.0, 0.03  # in deviations of an input
+_RATE_OF_ERRORS, _MOMENTUM = 0.03, 0.9
+_START_SPREAD = 0.3  # how far a start is from the mean record towards a known one
+_FAINTEST_LAYER = 0.05  # of the longest layer's gradient; a fainter one is not scaled up in full
+_CLOSE = 0.05  # a mismatch below which the priors fade
 _SOFTEST, _SHARPEST = 0.5, 0.02  # the width of a ReLU's kink, in deviations of what enters it
 _DECISIVENESS, _SMOOTHNESS = 5e-3, 0.02
 _UNEXPLAINED = 0.5  # a mismatch beyond which the guesses are mostly fitted to noise
@@ -39,31 +45,41 @@ def _softened(model: nn.Module, relu: _SoftRelu) -> nn.Module:
     return model
 
 
+def _by_start(values: Tensor) -> Tensor:
+    return values[..., None].sum(dim=list(range(1, values.ndim + 1)))
+
+
 def _mismatch(
-    problem: Problem, model: nn.Module, labels: Tensor
+    problem: Problem, model: nn.Module, labels: Tensor, starts: int
 ) -> Callable[[Tensor, Tensor], Tensor]:
-    """Of one start: one less the cosine of its gradient and the seen one, in which layers count alike."""
-    weights, seen = (
-        {k: v.contiguous() for k, v in problem.layout.views(e).items()}
-        for e in (problem.weights, problem.gradient)
-    )
+    """For each start, one less the cosine of its gradient and the seen one. Layers count alike."""
+    seen = problem.layout.views(problem.gradient)
+    # Each start has weights of its own, and so a gradient of its own.
+    weights = {
+        name: each.detach().contiguous().expand(starts, *each.shape).requires_grad_()
+        for name, each in problem.layout.views(problem.weights).items()
+    }
+    outputs_of = torch.vmap(partial(torch.func.functional_call, model))
+    labels = labels.expand(starts, -1)
     lengths = {name: float(each.norm()) for name, each in seen.items()}
-    floor = 0.05 * max(lengths.values()) + 1e-30
+    floor = _FAINTEST_LAYER * max(lengths.values()) + 1e-30
     says = {name: 1 / max(length, floor) ** 2 for name, length in lengths.items()}
     seen_square = sum(says[name] * lengths[name] ** 2 for name in says)
 
+    @torch.enable_grad()
     def mismatch(records: Tensor, free: Tensor) -> Tensor:
-        inputs = records.view(-1, *problem.domain.shape)
-        outputs, pull_back = torch.func.vjp(
-            lambda own: torch.func.functional_call(model, own, inputs.clone()), weights
-        )[:2]
+        outputs = outputs_of(weights, records.view(starts, -1, *problem.domain.shape).clone())
         # A number's error can be anything, and a class's can only be scaled.
-        seeds = problem.task.output_gradient(outputs, labels) if problem.classes else free[:, None]
-        (found,) = pull_back(
-            seeds * free[:, None].exp() if problem.classes and problem.is_scaled else seeds
+        seeds = free[..., None]
+        if problem.classes:
+            errors = problem.task.output_gradient(outputs, labels)
+            seeds = errors * seeds.exp() if problem.is_scaled else errors
+        gradients = torch.autograd.grad(
+            outputs, list(weights.values()), seeds, create_graph=True, materialize_grads=True
         )
-        along = sum(says[name] * (found[name] * seen[name]).sum() for name in says)
-        square = sum(says[name] * found[name].square().sum() for name in says)
+        found = dict(zip(weights, gradients, strict=True))
+        along = sum(says[name] * _by_start(found[name] * seen[name]) for name in says)
+        square = sum(says[name] * _by_start(found[name].square()) for name in says)
         return 1 - along * torch.as_tensor(square * seen_square + 1e-30).rsqrt()
 
     return mismatch
@@ -88,33 +104,29 @@ def _pooled(starts: Tensor) -> Tensor:
 def by_matching(problem: Problem, rows: int, span: Span | None, starts: int, steps: int) -> Guesses:
     """With a `span`, the search keeps to the mixtures of the real records."""
     domain, relu, labels = problem.domain, _SoftRelu(), problem.likely_labels(rows)
-    mismatch = torch.vmap(_mismatch(problem, _softened(problem.loaded, relu), labels))
+    mismatch = _mismatch(problem, _softened(problem.loaded, relu), labels, starts)
     spread = float(domain.sample.std(dim=0).mean()) + 1e-12
     records = torch.lerp(
-        domain.sample.mean(dim=0), domain.drawn(starts, rows), 0.3
+        domain.sample.mean(dim=0), domain.drawn(starts, rows), _START_SPREAD
     ).requires_grad_()
     free = (torch.randn(starts, rows) * (0.0 if problem.classes else 1.0)).requires_grad_()
-    optimiser = torch.optim.Adam([records], betas=(0.9, 0.99))
-    optimiser.add_param_group({"params": [free], "lr": 0.03})
+    # `torch.optim` and `torch.func.vjp` would each cost a second, to import torch's compiler.
+    moments = [(torch.zeros_like(each), torch.zeros_like(each)) for each in (records, free)]
     for step in range(steps):
         done = step / steps
         relu.width = _SOFTEST * (_SHARPEST / _SOFTEST) ** done
-        optimiser.param_groups[0]["lr"] = (
-            _RATE * spread * (0.03 + math.cos(done * math.pi / 2) ** 2)
-        )
+        rates = spread * (_LAST_RATE + _RATE * math.cos(done * math.pi / 2) ** 2), _RATE_OF_ERRORS
         losses = mismatch(records, free)
-        extra = _DECISIVENESS * done * domain.indecision(records).mean(dim=1)
         if len(domain.shape) == 3:
-            extra = _SMOOTHNESS * _roughness(problem, records) / spread
-        optimiser.zero_grad()
-        # What is not the data's own say fades as the match gets closer.
-        (losses + extra * (losses.detach() * 20).clamp(max=1)).sum().backward(
-            inputs=[records, free]
-        )
-        for each in (each.grad for each in (records, free) if each.grad is not None):
-            each.nan_to_num_(0, 0, 0)
-        optimiser.step()
+            prior = _SMOOTHNESS * _roughness(problem, records) / spread
+        else:
+            prior = _DECISIVENESS * done * domain.indecision(records).mean(dim=1)
+        total = (losses + prior * (losses.detach() / _CLOSE).clamp(max=1)).sum()
+        slopes = torch.autograd.grad(total, (records, free), materialize_grads=True)
         with torch.no_grad():
+            for each, slope, own, rate in zip((records, free), slopes, moments, rates, strict=True):
+                direction = adam_direction(slope.nan_to_num(0, 0, 0), *own, _MOMENTUM, step + 1)
+                each.sub_(direction, alpha=rate)
             records.clamp_(domain.low, domain.high)
             if span:
                 records.copy_(within(span, records))

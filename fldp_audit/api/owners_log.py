@@ -87,9 +87,8 @@ class OwnersLog:
         )
 
     def _outputs(self, weights: Tensor, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        return self._trainer.predict(weights[None].to(features.device), features)[
-            0
-        ].cpu(), labels.cpu()
+        outputs = self._trainer.predict(weights[None].to(features.device), features)[0]
+        return outputs.cpu(), labels.cpu()
 
     def _score(self, done: int, weights: Tensor) -> Score:
         features, labels = (

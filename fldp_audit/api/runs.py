@@ -138,6 +138,7 @@ def _train(
 ) -> tuple[_Opened, Run]:
     edited, vet = False, partial(vet_audit, study.audit) if audits else None
     moved = {"data": study.data.data, "model": study.model.model, "loss": study.model.loss}
+    moved["device"] = study.given.get("device")
     if resume and holds_run(out):
         folder = opened_for_writing(out)
         if folder.shared.manifest.description.site is not None:

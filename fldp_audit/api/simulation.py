@@ -149,7 +149,10 @@ def _refuse_other_columns(dataset: Dataset, schema: Schema) -> None:
 
 
 def stored_study(folder: RunFolder, **moved: Any) -> Study:
-    """As the run began. `data`, `model` and `loss` stand in for what was in memory or has moved."""
+    """As the run began, but on the CPU if there is no GPU or that `device` is asked for.
+
+    `data`, `model` and `loss` stand in for what was in memory or has moved.
+    """
     origin, manifest = folder.private.read(ORIGIN), folder.shared.manifest
     given = {name: each for name, each in moved.items() if each is not None}
     study, own_loss = Study(**origin.settings | given), manifest.schema.task.own_loss
@@ -163,6 +166,11 @@ def stored_study(folder: RunFolder, **moved: Any) -> Study:
         study.model.loss and not own_loss
     ):
         raise Refusal("The model's file or the loss has changed since this run was trained.")
+    if origin.settings.get("device") == "cuda" and (
+        study.model.device == "cpu" or not torch.cuda.is_available()
+    ):
+        logger.warning("This run began on a GPU, and the CPU is used here instead.")
+        return Study.of(study, {"device": "cpu"})
     return study
 
 

@@ -5,11 +5,12 @@ import io
 import math
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Literal, Unpack
+from typing import Any, Literal, NamedTuple, Unpack
 from urllib.parse import quote
 from zipfile import ZipFile
 
@@ -29,10 +30,11 @@ from fldp_audit.engine.workers import workers_at
 from fldp_audit.privacy.plan import Plan
 from fldp_audit.reporting.writing import write_editions
 from fldp_audit.store.shared import holds_run
-from fldp_audit.study import Study
+from fldp_audit.study import DataOptions, Study
 from fldp_audit.study.keywords import StudyKeywords, spelled_out
 
 MAX_RUNS = 200
+_OPTIONS_OF_READING = {*DataOptions.names(), "model"}
 _LONGEST_NAME = 80  # Windows allows 260 characters for a whole path
 
 
@@ -65,12 +67,20 @@ def _folders(out: Path, names: Iterable[str]) -> Iterator[Path]:
         yield out / chosen
 
 
-def _run_elsewhere(job: tuple[Study, Dataset]) -> bytes:
+class _Data(NamedTuple):
+    given: Any  # a name, a path, or what was passed from Python
+    dataset: Dataset
+
+
+def _run_elsewhere(job: tuple[dict[str, Any], _Data]) -> bytes:
     """The finished folder, packed. A worker that dies takes its unreleased run with it."""
-    study, dataset = job
+    options, data = job
+    study, dataset = Study(**options | {"data": data.given, "scheduler": None}), data.dataset
+    # Other runs on this worker have the same rows, and each keeps its features in its own folder.
+    dataset = replace(dataset, embedded={k: copy(each) for k, each in dataset.embedded.items()})
     with TemporaryDirectory() as scratch, io.BytesIO() as packed:
         folder = Path(scratch, "run")
-        run_study(Study.of(study, {"scheduler": None}), folder, dataset=dataset)
+        run_study(study, folder, dataset=dataset)
         with ZipFile(packed, "w") as archive:
             for path in folder.rglob("*"):
                 archive.write(path, path.relative_to(folder))
@@ -86,6 +96,26 @@ def _unpack(packed: bytes, folder: Path) -> None:
         rename_folder(draft, folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _run_on_cluster(
+    scheduler: str, runs: Mapping[Path, tuple[dict[str, Any], Study]], progress: Progress
+) -> None:
+    """Runs that read the data in the same way share one copy of it."""
+    read: dict[str, _Data] = {}
+    with workers_at(scheduler) as workers:
+        jobs = []
+        for point, study in runs.values():
+            reading = _full_name({k: point[k] for k in point if k in _OPTIONS_OF_READING})
+            options = dict(with_absolute_paths(study).given)
+            given = options.pop("data")
+            if reading not in read:
+                read[reading] = workers.shared(_Data(given, load_data(study)))
+            jobs.append((options, read[reading]))
+        finished = zip(runs, workers.map(_run_elsewhere, jobs), strict=True)
+        for done, (folder, packed) in enumerate(finished, start=1):
+            _unpack(packed, folder)
+            progress("Runs on the cluster", done, len(runs), "")
 
 
 @spelled_out
@@ -146,13 +176,7 @@ def sweep(
         refuse_unaffordable(cohort, own, "This sweep")
 
     if base.audit.scheduler and new and not any(plans):  # a cohort is charged here, before training
-        with workers_at(base.audit.scheduler) as workers:
-            jobs = [(with_absolute_paths(chosen), load_data(chosen)) for chosen in new.values()]
-            for done, (folder, packed) in enumerate(
-                zip(new, workers.map(_run_elsewhere, jobs), strict=True)
-            ):
-                _unpack(packed, folder)
-                progress("Runs on the cluster", done + 1, len(new), "")
+        _run_on_cluster(base.audit.scheduler, {folder: runs[folder] for folder in new}, progress)
     points: list[Point] = []
     for folder, (point, chosen) in runs.items():
         progress("Runs", len(points), len(runs), folder.name)

@@ -143,7 +143,7 @@ def refuse_changes(folder: RunFolder, asked: Study, *, whole: bool = False) -> N
     asked = with_absolute_paths(asked)
     stored = folder.private.read(ORIGIN).settings
     before = serial.plain(Study(**stored).settings())
-    free = {"data", "disclosure", "patience", "coordinator", *AuditOptions.names()}
+    free = {"data", "disclosure", "patience", "coordinator", "device", *AuditOptions.names()}
     if asked.model.model is None and asked.data.encoder is None:  # both were left to the rule
         free.add("encoder")
     if is_earlier(stored):  # it read such files without being told

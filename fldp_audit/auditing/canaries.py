@@ -1,8 +1,9 @@
 """Canary games on twins of the run."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from fldp_audit.auditing.games import Allowance, Game, PublicRun, Result
 from fldp_audit.auditing.judging import judge_twin, summarise_twin
 from fldp_audit.auditing.twin import Twin, turns_of, twin_trainer
 from fldp_audit.engine import Trainer
-from fldp_audit.privacy.ledger import Ledger
+from fldp_audit.privacy.ledger import Guarantee, Ledger
 from fldp_audit.privacy.plan import Plan
 from fldp_audit.study import Observer
 
@@ -30,8 +31,7 @@ _MAIN_FRACTION = 0.7
 _NOISE_CHECK_FRACTION = 0.1  # of the false-alarm rate
 
 
-@dataclass(frozen=True)
-class Match:
+class Match(NamedTuple):
     client: int
     observer: Observer
     fraction: float  # of the time, and of the error budget
@@ -65,25 +65,55 @@ def matches(plan: Plan, ledger: Ledger, observers: tuple[Observer, ...]) -> list
     return [main, *(Match(*pair, (1 - _MAIN_FRACTION) / len(others)) for pair in others)]
 
 
-def _play(twin: Twin, trainer: Trainer, most_trials: float, allowance: Allowance) -> Scores:
+class _Bout(NamedTuple):
+    """Observers who get equally many runs of the same twin, and so are given the same ones."""
+
+    twins: list[Twin]
+    claims: list[Guarantee]
+    fraction: float  # of each observer
+    most_trials: float
+
+
+def _bouts(run: PublicRun, observers: tuple[Observer, ...], trials: int) -> list[_Bout]:
+    """The errors of all findings are added up, so their scores need not be independent."""
+    bouts: list[_Bout] = []
+    for client, observer, fraction in matches(run.plan, run.ledger, observers):
+        claim = run.ledger.guarantee(run.ledger.accounts[client], observer)
+        twin = Twin.of(run.plan, run.ledger, client, observer)
+        most = trials * (fraction if math.isfinite(claim.epsilon) else _TRIALS_WITHOUT_CLAIM)
+        last = bouts[-1] if bouts else None
+        if not (
+            last
+            and (last.fraction, last.most_trials) == (fraction, most)
+            and last.claims[0].client == claim.client
+            and last.twins[0].has_runs_of(twin)
+        ):
+            bouts.append(_Bout([], [], fraction, most))
+        bouts[-1].twins.append(twin)
+        bouts[-1].claims.append(claim)
+    return bouts
+
+
+def _play(bout: _Bout, trainer: Trainer, allowance: Allowance) -> list[Scores]:
     """The number of runs never depends on their scores: work sets it, or the deadline cuts it."""
+    twin, *others = bout.twins
+    title = f"Canaries seen by the {' and the '.join(each.observer for each in bout.twins)}"
     cores, overhead = allowance.workers.cores, _overhead(twin)
     a_run = twin.work_a_run / _TWIN_STEPS_A_SECOND + overhead / (2 * _LARGEST_BLOCK)
     affordable = (allowance.seconds - overhead) * cores / a_run
-    pairs = max(int(min(affordable, most_trials)) // 2, _SMALLEST_BLOCK)
+    pairs = max(int(min(affordable, bout.most_trials)) // 2, _SMALLEST_BLOCK)
     # The overhead is Python's, which threads cannot share.
     tasks = cores * math.ceil(pairs / _LARGEST_BLOCK / cores) if pairs > _SHARED_BLOCK else 1
     blocks = []
     for block in allowance.workers.map(
-        partial(twin.play, trainer), [math.ceil(pairs / tasks)] * tasks
+        partial(twin.play_with, others, trainer), [math.ceil(pairs / tasks)] * tasks
     ):
         blocks.append(block)
-        note = f"{2 * block.shape[1] * len(blocks):,} runs"
-        allowance.progress(f"Canaries seen by the {twin.observer}", len(blocks), tasks, note)
+        allowance.progress(title, len(blocks), tasks, f"{block[0].size * len(blocks):,} runs")
         if allowance.is_over:
             break
-    absent, present = np.nan_to_num(np.concatenate(blocks, axis=1), copy=False)
-    return Scores.of(present, absent)
+    scores = np.nan_to_num(np.concatenate(blocks, axis=2), copy=False)
+    return [Scores.of(present, absent) for absent, present in scores]
 
 
 def _overhead(twin: Twin) -> float:
@@ -109,19 +139,17 @@ class Canaries(Game[PublicRun]):
         trials = (
             _THOROUGH_TRIALS if self.options.thorough or self.options.audit_seconds else _TRIALS
         )
-        for place, match in enumerate(matches(run.plan, run.ledger, self.observers)):
-            own = allowance.part(match.fraction)
-            claim = run.ledger.guarantee(run.ledger.accounts[match.client], match.observer)
-            twin = Twin.of(run.plan, run.ledger, match.client, match.observer)
+        for place, bout in enumerate(_bouts(run, self.observers, trials)):
+            own = allowance.part(bout.fraction)
             if place and (
-                own.is_long_over or _overhead(twin) > max(own.seconds, _NEGLIGIBLE_SECONDS)
+                own.is_long_over or _overhead(bout.twins[0]) > max(own.seconds, _NEGLIGIBLE_SECONDS)
             ):
                 result.skipped = [
                     "The audit's work did not cover every observer and site with canaries."
                 ]
                 continue
-            fraction = match.fraction if math.isfinite(claim.epsilon) else _TRIALS_WITHOUT_CLAIM
-            scores = _play(twin, trainer, trials * fraction, own)
-            found = summarise_twin(twin, scores, claim, own.alpha, own.false_alarm_rate)
-            result.findings.append(judge_twin(found, claim, twin))
+            played = _play(bout, trainer, own)
+            for twin, claim, scores in zip(bout.twins, bout.claims, played, strict=True):
+                found = summarise_twin(twin, scores, claim, own.alpha, own.false_alarm_rate)
+                result.findings.append(judge_twin(found, claim, twin))
         return result

@@ -4,12 +4,12 @@ import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from torch import Tensor
 
 from fldp_audit.auditing.cost import Cost
-from fldp_audit.common.progress import Progress
+from fldp_audit.common.progress import Progress, quiet
 from fldp_audit.engine import Trainer
 from fldp_audit.engine.workers import Workers
 from fldp_audit.findings import AnyFinding, Check
@@ -52,6 +52,14 @@ class Allowance:
     workers: Workers
     progress: Progress
 
+    def __getstate__(self) -> dict[str, Any]:
+        """On a worker of a cluster, which has another clock and shows no progress."""
+        left = self.deadline - time.monotonic()
+        return vars(self) | {"deadline": left, "workers": Workers(), "progress": quiet}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, deadline=time.monotonic() + state["deadline"])
+
     @property
     def is_over(self) -> bool:
         """Then a game does no more than the least that gives a finding."""
@@ -93,9 +101,7 @@ class Game(ABC, Generic[Run]):
 
     family: ClassVar[str]
     time_fraction: ClassVar[float]
-    alpha_fraction: ClassVar[float] = (
-        0.0  # a game that shows no bound and accuses nobody needs none
-    )
+    alpha_fraction: ClassVar[float] = 0.0  # none for a game that shows no bound and accuses nobody
 
     def __init__(self, options: AuditOptions) -> None:
         self.options = options

@@ -4,6 +4,7 @@ import csv
 import io
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from fldp_audit.attacks.registry import membership_attacks
 from fldp_audit.attacks.views import coalition_of, view_of
 from fldp_audit.auditing.estimators.scores import Scores
 from fldp_audit.auditing.games import Allowance, Result, Skipped
-from fldp_audit.auditing.owned_run import OwnedRun, RealRowGame
+from fldp_audit.auditing.owned_run import OwnedRun, RealRowGame, rows_from
 from fldp_audit.auditing.power import roc_of
 from fldp_audit.auditing.shadow_models import Candidates, plan_effort, train_shadows
 from fldp_audit.common.arrays import Floats, Indices, Mask
@@ -22,6 +23,8 @@ from fldp_audit.common.errors import Failure, Refusal
 from fldp_audit.data.dataset import Dataset
 from fldp_audit.findings.membership import Membership, MembershipFinding, Rate, Subgroup
 from fldp_audit.presentation.plain_text import as_cell
+from fldp_audit.schema import Task
+from fldp_audit.sites.local_training import LocalTraining
 from fldp_audit.study import AuditOptions, Observer
 
 _FEWEST_A_SIDE = 10
@@ -168,41 +171,80 @@ def membership_finding(
     )
 
 
+class _Answer(NamedTuple):
+    """What an attack says of each candidate."""
+
+    attack: str
+    scores: Floats
+    holders: Indices | None
+    shadow_models: int
+
+
+@dataclass(frozen=True)
+class _Attacker:
+    """One observer. It knows which rows are candidates, and not which of them are members."""
+
+    task: Task
+    training: LocalTraining
+    rows: Indices
+    clients: Indices
+    shadows: Shadows
+    view: View
+    attacks: dict[str, MembershipAttack]
+    is_first: bool
+
+    def answers(self, allowance: Allowance) -> list[_Answer]:
+        """Of as many of the attacks as there is time for. The first observer has time for one."""
+        training, mechanism = self.training, self.training.plan.mechanism
+        features, labels = rows_from(training.records, self.rows)
+        clip_norm = mechanism.clip_norm if mechanism.clips_each_record else None
+        knowledge = Knowledge(
+            self.task, training.trainer, features, labels, self.clients, clip_norm, self.shadows
+        )
+        answers: list[_Answer] = []
+        for name, attack in self.attacks.items():
+            if allowance.is_long_over and (answers or not self.is_first):
+                break
+            scores = checked_scores(name, attack, self.view, knowledge)
+            shadows = len(self.shadows.final) if attack.shadows_needed else 0
+            answers.append(_Answer(name, scores, attack.holders(self.view, knowledge), shadows))
+        return answers
+
+
 def _judge(
-    run: OwnedRun,
-    name: str,
-    attack: MembershipAttack,
-    view: View,
-    knowledge: Knowledge,
-    candidates: Candidates,
+    run: OwnedRun, observer: Observer, answer: _Answer, candidates: Candidates
 ) -> tuple[MembershipFinding, _Exposure]:
-    raw = checked_scores(name, attack, view, knowledge)
+    name, raw, holders, shadow_models = answer
     # Curious clients know their own records.
-    judged = ~np.isin(
-        candidates.clients, coalition_of(run.plan) if view.observer == "client" else ()
-    )
+    judged = ~np.isin(candidates.clients, coalition_of(run.plan) if observer == "client" else ())
     if (judged & candidates.is_member).sum() < _FEWEST_A_SIDE:
         raise Skipped(
             "Membership inference by a client needs more held-out rows at the other clients."
         )
     values, is_member, rows = raw[judged], candidates.is_member[judged], candidates.rows[judged]
-    labels, holders = run.holdings.dataset.labels, attack.holders(view, knowledge)
+    labels = run.holdings.dataset.labels
     finding = membership_finding(
         name,
-        view.observer,
+        observer,
         values,
         is_member,
         promise=Promise(
-            run.ledger.worst_guarantee(view.observer).epsilon,
-            partial(run.ledger.allowed_tpr, view.observer),
+            run.ledger.worst_guarantee(observer).epsilon,
+            partial(run.ledger.allowed_tpr, observer),
         ),
         classes=Groups(labels.codes[rows].astype(np.int64), labels.keys),
         clients=Groups(candidates.clients[judged], run.holdings.names),
         holders=None if holders is None else holders[judged],
-        shadow_models=len(knowledge.shadows.final) if attack.shadows_needed else 0,
+        shadow_models=shadow_models,
     )
     top = np.argsort(-values[is_member])[:_MOST_EXPOSED]
     return finding, _Exposure(rows[is_member][top], values[is_member][top])
+
+
+def _has_shadows(attack: MembershipAttack, shadows: Shadows) -> bool:
+    return len(shadows.final) >= attack.shadows_needed and all(
+        len(views) >= attack.shadow_views_needed for views in shadows.views.values()
+    )
 
 
 def _most_exposed(run: OwnedRun, finding: MembershipFinding, exposure: _Exposure) -> str:
@@ -262,28 +304,33 @@ class MembershipInference(RealRowGame):
         needs_shadows = any(attack.shadows_needed for attack in attacks.values())
         for_shadows = allowance.part(_SHADOWS_TIME_FRACTION if needs_shadows else 0)
         shadows = train_shadows(run, candidates, effort, observers, for_shadows)
-        knowledge = self._knowledge(run, candidates, shadows)
-        views = {each: view_of(each, run.plan, run.final, effort.rounds) for each in observers}
+
+        attackers: list[_Attacker] = []
+        unaffordable: dict[str, None] = {}  # a set that keeps its order
+        for observer in observers:
+            own = replace(shadows, views={observer: shadows.views[observer]})
+            names = [name for name, each in matches if each == observer]
+            able = {name: attacks[name] for name in names if _has_shadows(attacks[name], own)}
+            unaffordable |= dict.fromkeys(name for name in names if name not in able)
+            view = view_of(observer, run.plan, run.final, effort.rounds)
+            rows, clients, is_first = candidates.rows, candidates.clients, not attackers
+            if able:
+                attackers.append(
+                    _Attacker(run.task, run.training, rows, clients, own, view, able, is_first)
+                )
 
         judged: list[tuple[MembershipFinding, _Exposure]] = []
-        unaffordable: dict[str, None] = {}  # a set that keeps its order
-        for done, (name, observer) in enumerate(matches):
-            allowance.progress("Membership inference", done, len(matches), name)
-            attack = attacks[name]
-            if judged and allowance.is_long_over:
+        started = [allowance.workers.start(partial(e.answers, allowance)) for e in attackers]
+        for done, (attacker, answers_of) in enumerate(zip(attackers, started, strict=True)):
+            observer = attacker.view.observer
+            allowance.progress("Membership inference", done, len(attackers), observer)
+            if len(answers := answers_of()) < len(attacker.attacks):
                 skipped.add("--audit-seconds ran out during membership inference.")
-                break
-            if (
-                len(shadows.final) < attack.shadows_needed
-                or len(shadows.views[observer]) < attack.shadow_views_needed
-            ):
-                unaffordable[name] = None
-                continue
             try:
-                judged.append(_judge(run, name, attack, views[observer], knowledge, candidates))
+                judged += [_judge(run, observer, answer, candidates) for answer in answers]
             except Skipped as reason:
                 skipped.add(str(reason))
-        allowance.progress("Membership inference", len(matches), len(matches), "")
+        allowance.progress("Membership inference", len(attackers), len(attackers), "")
         if unaffordable:
             skipped.add(
                 f"The audit's work did not cover the shadow models of {', '.join(unaffordable)}. Use"
@@ -294,12 +341,3 @@ class MembershipInference(RealRowGame):
             best = max(judged, key=lambda each: each[0].strength)
             result.private_files["most-exposed.csv"] = _most_exposed(run, *best)
         return result
-
-    @staticmethod
-    def _knowledge(run: OwnedRun, candidates: Candidates, shadows: Shadows) -> Knowledge:
-        mechanism = run.plan.mechanism
-        features, labels = run.take(candidates.rows)
-        clip_norm = mechanism.clip_norm if mechanism.clips_each_record else None
-        return Knowledge(
-            run.task, run.trainer, features, labels, candidates.clients, clip_norm, shadows
-        )

@@ -19,6 +19,11 @@ from fldp_audit.schema import Encoding, Task
 from fldp_audit.sites.local_training import LocalTraining
 
 
+def rows_from(records: Records, rows: Indices) -> tuple[Tensor, Tensor]:
+    """Their features and labels."""
+    return records.take(torch.from_numpy(rows).to(records.features.device))
+
+
 @dataclass(frozen=True)
 class OwnedRun(PublicRun):
     """Units are what clients sample: people's places, or else rows."""
@@ -51,7 +56,7 @@ class OwnedRun(PublicRun):
         return self.holdings.split.client_of[self.rows_of(units)]
 
     def take(self, rows: Indices) -> tuple[Tensor, Tensor]:
-        return self.records.take(torch.from_numpy(rows).to(self.final.device))
+        return rows_from(self.records, rows)
 
     @cached_property
     def training_seconds(self) -> float:

@@ -1,11 +1,14 @@
 """The property game: made-up clients with a chosen share of one group, on the run's global models."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from fldp_audit.attacks.property_inference import ShareAttack, Updates
 from fldp_audit.attacks.views import coalition_of
@@ -17,9 +20,11 @@ from fldp_audit.common.arrays import Floats, Indices
 from fldp_audit.common.errors import Refusal
 from fldp_audit.data.dataset import Dataset
 from fldp_audit.data.tables.roles import rows_with
+from fldp_audit.engine.workers import Workers
 from fldp_audit.federation.transcript import KeptRound, evenly
 from fldp_audit.findings.properties import PropertyFinding, PropertyLeak
 from fldp_audit.privacy.units import UNITS
+from fldp_audit.sites.local_training import LocalTraining
 from fldp_audit.study import Observer, name_key
 
 _FEWEST_ROWS = 8  # of the group and of the rest, in each half of the data
@@ -29,6 +34,7 @@ _MOST_ROUNDS = 8
 _TRIALS_BEFORE_MORE_ROUNDS = 50
 _COORDINATES = 2048
 _UNITS_AT_ONCE = 1 << 23
+_FEWEST_TO_ROUND = 10  # units of a client; with fewer, rounding would bias its share
 
 
 def find_group(dataset: Dataset, wanted: str | None) -> tuple[str, NDArray[np.bool_]]:
@@ -66,14 +72,36 @@ class _Pool:
 
     with_property: Indices
     without: Indices
-    random: np.random.Generator
 
-    def client(self, size: int, share: float) -> Indices:
-        count = self.random.binomial(size, share) if size < 10 else round(size * share)
+    def client(self, size: int, share: float, random: np.random.Generator) -> Indices:
+        count = random.binomial(size, share) if size < _FEWEST_TO_ROUND else round(size * share)
         parts = (self.with_property, count), (self.without, size - count)
         return np.concatenate(
-            [self.random.choice(units, n, replace=n > len(units)) for units, n in parts]
+            [random.choice(units, n, replace=n > len(units)) for units, n in parts]
         )
+
+
+@dataclass(frozen=True)
+class _Sender:
+    """The real client code of the `target`, on made-up holdings of `size` units."""
+
+    training: LocalTraining
+    target: int
+    size: int
+    models: list[Tensor]  # the global one of each round
+    coordinates: Tensor
+
+    def updates(self, pool: _Pool, shares: Floats) -> Updates:
+        random, clients = np.random.default_rng(), np.full(len(shares), self.target)
+        holdings = [pool.client(self.size, share, random) for share in shares]
+        cohort = self.training.cohort(holdings, clients)
+        sent = np.empty((len(shares), len(self.models), len(self.coordinates)), np.float32)
+        for index, model in enumerate(self.models):
+            for senders, updates in self.training.updates(model, cohort, clients):
+                sent[senders, index] = (
+                    updates[:, self.coordinates].nan_to_num(0, 0, 0).cpu().numpy()
+                )
+        return sent
 
 
 class _Trials:
@@ -89,20 +117,14 @@ class _Trials:
         earlier = random.permutation(last[0])[: _COORDINATES // 2]
         self.coordinates = torch.from_numpy(np.append(earlier, last)).to(run.final.device)
 
-    def updates(self, pool: _Pool, shares: Floats) -> Updates:
-        """What clients with these shares send, through the real client code."""
-        sent = np.empty((len(shares), len(self.rounds), len(self.coordinates)), np.float32)
-        for chunk in np.array_split(
-            np.arange(len(shares)), math.ceil(len(shares) * self.size / _UNITS_AT_ONCE)
-        ):
-            clients = np.full(len(chunk), self.target)
-            holdings = [pool.client(self.size, share) for share in shares[chunk]]
-            cohort = self.run.training.cohort(holdings, clients)
-            for index, kept in enumerate(self.rounds):
-                for models, updates in self.run.training.updates(kept.before, cohort, clients):
-                    seen = updates[:, self.coordinates].nan_to_num(0, 0, 0)
-                    sent[chunk[models], index] = seen.cpu().numpy()
-        return sent
+    def updates(self, pool: _Pool, shares: Floats, workers: Workers) -> Callable[[], Updates]:
+        """What to call for the updates of clients with these shares."""
+        tasks = max(math.ceil(len(shares) * self.size / _UNITS_AT_ONCE), workers.slots)
+        models = [kept.before for kept in self.rounds]
+        sender = _Sender(self.run.training, self.target, self.size, models, self.coordinates)
+        parts = np.array_split(shares, min(tasks, len(shares)))
+        started = [workers.start(partial(sender.updates, pool, part)) for part in parts]
+        return lambda: np.concatenate([result() for result in started])
 
     def bystanders(self, observer: Observer) -> float | None:
         """How many clients like the target hide it from the observer, or None if it is seen alone."""
@@ -195,9 +217,9 @@ class PropertyInference(RealRowGame):
         if min(marked.sum(), (~marked).sum()) < 2 * _FEWEST_ROWS:
             raise Skipped(f"Property inference needs more rows with and without {group}.")
         fitting, judging = (
-            _Pool(units[marked][half::2], units[~marked][half::2], random) for half in (0, 1)
+            _Pool(units[marked][half::2], units[~marked][half::2]) for half in (0, 1)
         )
-        rounds, count = self._effort(run, allowance.seconds)
+        rounds, count = self._effort(run, allowance.seconds * allowance.workers.machines)
         trials = _Trials(run, rounds, random)
 
         low, high = self.options.property_low, self.options.property_high
@@ -208,11 +230,11 @@ class PropertyInference(RealRowGame):
             usual = np.full(count, marked.mean())
             work += [(fitting, usual), (judging, np.tile(usual, 2))]
         sent: list[Updates] = []
-        for pool, shares in work:
+        for updates in [trials.updates(*each, allowance.workers) for each in work]:
             if allowance.is_long_over:
                 raise Skipped("--audit-seconds ran out during property inference.")
             allowance.progress("Property inference", len(sent), len(work), group)
-            sent.append(trials.updates(pool, shares))
+            sent.append(updates())
         allowance.progress("Property inference", len(work), len(work), group)
 
         result = Result()

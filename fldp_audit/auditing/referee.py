@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from dataclasses import replace
 from typing import Any
 
 from fldp_audit.auditing.canaries import Canaries
@@ -105,6 +106,7 @@ class Referee:
         rounds_alone = run.plan.rounds * overhead_of_a_round(1)
         self._grace = _GRACE_SECONDS if rounds_alone < _LONG_RUN_SECONDS else 0.0
         result = Result(skipped=list(self._notes))
+        run = replace(run, trainer=workers.shared(run.trainer))
         for game in (each for each in self._games if each not in self._on_real_rows):
             result.add(self._play(game, run, self._seconds, workers, progress))
         found = Audit(findings=result.findings, checks=result.checks, skipped=result.skipped)
@@ -116,6 +118,7 @@ class Referee:
             self._seconds, _FRACTION_OF_TRAINING * run.training_seconds
         )
         result = Result()
+        run = replace(run, trainer=workers.shared(run.trainer), records=workers.shared(run.records))
         for game in self._on_real_rows:
             result.add(self._play(game, run, total, workers, progress))
         return result

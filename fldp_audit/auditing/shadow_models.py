@@ -105,7 +105,7 @@ def train_shadows(
     finals, transcripts = [run.final[None][:0]], []
 
     def train(first: int, count: int, *, watched: bool) -> None:
-        size = max(min(at_once, math.ceil(count / workers.machines)), 1)
+        size = max(min(at_once, math.ceil(count / workers.slots)), 1)
         jobs = [
             (included[at : min(at + size, first + count)], watched)
             for at in range(first, first + count, size)
@@ -124,8 +124,7 @@ def train_shadows(
     if not allowance.is_over:
         train(first, int(np.clip(affordable, first, _MOST_SHADOWS) - first) // 2 * 2, watched=False)
     final = torch.cat(finals)
-    views = {
-        each: [view_of(each, run.plan, *shadow) for shadow in zip(final, transcripts, strict=False)]
-        for each in observers
-    }
+    # A row would take all of `final` along to a cluster.
+    watched = [(own.clone(), rounds) for own, rounds in zip(final, transcripts, strict=False)]
+    views = {each: [view_of(each, run.plan, *shadow) for shadow in watched] for each in observers}
     return Shadows(included[: len(final)], final, views)

@@ -6,7 +6,7 @@ every point, with nothing else pulling on that weight: the worst case for privac
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fldp_audit.attacks.canary import Signal, score_canaries
+from fldp_audit.attacks.canary import Observation, Signal, score_canaries
 from fldp_audit.common.arrays import Indices
 from fldp_audit.engine import People, Records, Trainer
 from fldp_audit.privacy.ledger import Ledger
@@ -157,10 +157,16 @@ class Twin:
             self.plan.server and self.plan.server.name == "adam"
         )
 
-    def scores(self, seen: Iterator[NDArray[np.floating]]) -> NDArray[np.floating]:
-        """After Adam, they are simply how far the weight moved."""
-        signal = self.signal()
-        return score_canaries(seen, signal if self.is_linear else replace(signal, noise=0.0))
+    def scoring_signal(self) -> Signal:
+        """After Adam, a score is simply how far the weight moved."""
+        return self.signal() if self.is_linear else replace(self.signal(), noise=0.0)
+
+    def has_runs_of(self, other: "Twin") -> bool:
+        """Whether both observers see the global models of the same twin, so that one run serves both."""
+        return (self.plan, self.sites) == (other.plan, other.sites) and all(
+            sees_rounds(self.plan, each) and not sees_updates(self.plan, each)
+            for each in (self.observer, other.observer)
+        )
 
     @property
     def _knows_coalition(self) -> bool:
@@ -173,14 +179,23 @@ class Twin:
         return self.plan.rounds * len(clients) * (max(client.steps for client in clients) + 2)
 
     def view(
-        self, training: LocalTraining, holdings: Holdings, start: Tensor, watched: Tensor
-    ) -> Iterator[NDArray[np.floating]]:
-        """Only what the observer sees of the `watched` weights, in canary shifts, for each run."""
+        self,
+        training: LocalTraining,
+        holdings: Holdings,
+        start: Tensor,
+        watched: Tensor,
+        others: Sequence["Twin"] = (),
+    ) -> Iterator[Observation]:
+        """Only what the observer sees of the `watched` weights, in canary shifts, for each run.
+
+        Beside it is what the observers of the `others` see. Assumes that it `has_runs_of` them.
+        """
         plan, size, target = self.plan, len(self.plan.clients), self.plan.clients[0]
         runs, weights = Replicas(training, holdings), start
         shift = plan.mechanism.update_sensitivity(target)
         sent = start.new_zeros(len(start) * size, len(watched))
-        listens = self._knows_coalition or sees_updates(plan, self.observer)
+        know_coalition = [each._knows_coalition for each in (self, *others)]
+        listens = any(know_coalition) or sees_updates(plan, self.observer)
 
         def part(vectors: Tensor) -> Tensor:
             return vectors if len(watched) == start.shape[1] == 1 else vectors[:, watched]
@@ -193,14 +208,14 @@ class Twin:
             sent.zero_()
             before, weights = weights, runs.round(weights, index, listen if listens else None)
             if sees_updates(plan, self.observer):
-                yield from (sent[site::size].cpu().numpy() / shift for site in range(size))
+                yield from ([sent[site::size].cpu().numpy() / shift] for site in range(size))
             elif sees_rounds(plan, self.observer):
                 total = runs.server.total_behind(part(before), part(weights), index)
-                total = total - sent[size - 1 :: size] if self._knows_coalition else total
-                yield total.cpu().numpy() / (shift * target.units)
+                seen = (total - sent[size - 1 :: size] if own else total for own in know_coalition)
+                yield [each.cpu().numpy() / (shift * target.units) for each in seen]
         if not sees_rounds(plan, self.observer):
             total = runs.server.total_behind(part(start), part(weights), 0)
-            yield total.cpu().numpy() / (shift * target.units)
+            yield [total.cpu().numpy() / (shift * target.units)]
 
     def _records(self, device: str) -> Records:
         """Unit 0 has no gradient and unit 1 is the canary, so that sizes do not give it away."""
@@ -217,10 +232,19 @@ class Twin:
 
     def play(self, trainer: Trainer, runs_a_side: int) -> NDArray[np.floating]:
         """The attack's scores from separate runs: row 0 without the canary, row 1 with it."""
+        scores: NDArray[np.floating] = self.play_with((), trainer, runs_a_side)[0]
+        return scores
+
+    def play_with(
+        self, others: Sequence["Twin"], trainer: Trainer, runs_a_side: int
+    ) -> NDArray[np.floating]:
+        """`play` for its own observer and then for each of the `others`, all on the same runs."""
         present = np.arange(2 * runs_a_side) % 2 == _PRESENT
         holdings = np.full((len(present), len(self.plan.clients)), _ABSENT)
         holdings[present, : self.sites] = _PRESENT
         start = trainer.layout.weights_of(trainer.model).new_zeros(len(present), 1)
         training = LocalTraining(self.plan, trainer, self._records(str(start.device)))
-        seen = self.view(training, holdings.reshape(-1, 1), start, start.new_zeros(1).long())
-        return self.scores(seen).reshape(-1, 2).T
+        only_weight = start.new_zeros(1).long()
+        seen = self.view(training, holdings.reshape(-1, 1), start, only_weight, others)
+        scores = score_canaries(seen, [each.scoring_signal() for each in (self, *others)])
+        return scores.reshape(len(scores), -1, 2).swapaxes(1, 2)

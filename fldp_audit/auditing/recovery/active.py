@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fldp_audit.attacks.reconstruction import Problem
+from fldp_audit.attacks.reconstruction.problem import DenseLayer
 from fldp_audit.attacks.reconstruction.traps import FEWEST_UNITS, Traps, added_layer, trappable
 from fldp_audit.auditing.games import Allowance, Result, Skipped
 from fldp_audit.auditing.owned_run import OwnedRun, RealRowGame
@@ -33,31 +35,48 @@ class _Round:
     """One step of the plan's mechanism, by plain SGD, on any model and weights."""
 
     def __init__(self, run: OwnedRun, trainer: Trainer) -> None:
-        self._run, mechanism = run, replace(run.plan.mechanism, optimizer="sgd")
-        self._training = LocalTraining(replace(run.plan, mechanism=mechanism), trainer, run.records)
+        self._plan = replace(run.plan, mechanism=replace(run.plan.mechanism, optimizer="sgd"))
+        self._training = LocalTraining(self._plan, trainer, run.records)
+        self._units, self._rows = run.holdings.trained, list(map(len, run.holdings.split.members))
 
-    def cohort(self, clients: Indices) -> Cohort:
-        cohort = self._training.cohort([self._run.holdings.trained[k] for k in clients], clients)
+    def _cohort(self, clients: Indices) -> Cohort:
+        cohort = self._training.cohort([self._units[k] for k in clients], clients)
         return replace(cohort, steps=np.ones_like(cohort.steps))
 
     def _weighted_sum(self, weights: Tensor, clients: Indices, batches: BatchLog | None) -> Tensor:
-        total = torch.zeros_like(weights := weights.to(self._run.final.device))
+        total = torch.zeros_like(weights := weights.to(self._training.records.features.device))
         for models, updates in self._training.updates(
-            weights, self.cohort(clients), clients, None, batches
+            weights, self._cohort(clients), clients, None, batches
         ):
-            total += updates.new_tensor(self._run.plan.client_weights[clients[models]]) @ updates
+            total += updates.new_tensor(self._plan.client_weights[clients[models]]) @ updates
         return total.cpu()
 
-    def seen(self, traps: Traps, target: int) -> tuple[Tensor, Indices]:
+    def _seen(self, traps: Traps, target: int) -> tuple[Tensor, Indices]:
         """The gradient that the server works out, and the rows in it. The rest of a sum gets silent traps."""
-        plan, own, batches = self._run.plan, np.array([target]), BatchLog()
+        plan, own, batches = self._plan, np.array([target]), BatchLog()
         total = self._weighted_sum(traps.weights, own, batches)
         if not plan.trust.server_sees_updates:
             invited = next(e for e in map(plan.invited, plan.released_rounds) if target in e)
             if len(others := np.setdiff1d(invited, own)):
                 total += self._weighted_sum(traps.silent_weights, others, None)
-        step = plan.mechanism.learning_rate / self.cohort(own).batch_sizes[0]
+        step = plan.mechanism.learning_rate / self._cohort(own).batch_sizes[0]
         return total / -float(step * plan.client_weights[target]), batches.draws[1]
+
+    def attempt(
+        self, blank: Problem, layers: tuple[DenseLayer, DenseLayer], target: int
+    ) -> Attempt | None:
+        """With fresh traps in those layers. It is None if the client drew no row."""
+        rows_a_unit = self._rows[target] / len(self._units[target])
+        expected = max(round(self._cohort(np.array([target])).batch_sizes[0] * rows_a_unit), 1)
+        traps = Traps.set(problem := replace(blank, rows=expected), *layers)
+        gradient, rows = self._seen(traps, target)
+        if not len(rows):
+            return None
+        seen = replace(problem, weights=traps.weights, gradient=gradient)
+        if not self._plan.mechanism.clip_norm:
+            return Attempt(rows, traps.read(seen), None)
+        plain = replace(seen, gradient=plain_gradient(self._training, traps.weights, rows))
+        return Attempt(rows, traps.read(seen), traps.read(plain))
 
 
 class ActiveServer(RealRowGame):
@@ -93,29 +112,23 @@ class ActiveServer(RealRowGame):
             if len(run.plan.clients) > 1
             else [0]
         )
-        for done, target in enumerate(np.resize(clients, _UPDATES).tolist()):
-            if done and allowance.is_over:
+        attempts = allowance.workers.map(
+            partial(played.attempt, blank, layers),
+            np.resize(clients, _UPDATES).tolist(),
+            fills_cores=True,
+        )
+        for attempt in attempts:
+            if attempt:
+                yield attempt
+            if allowance.is_over:
                 break
-            rows_a_unit = len(run.holdings.split.members[target]) / len(
-                run.holdings.trained[target]
-            )
-            expected = max(round(played.cohort(np.array([target])).batch_sizes[0] * rows_a_unit), 1)
-            traps = Traps.set(problem := replace(blank, rows=expected), *layers)
-            gradient, rows = played.seen(traps, target)
-            if len(rows):
-                seen = replace(problem, weights=traps.weights, gradient=gradient)
-                plain = replace(seen, gradient=plain_gradient(run, trainer, traps.weights, rows))
-                yield Attempt(
-                    rows,
-                    traps.read(seen),
-                    traps.read(plain) if run.plan.mechanism.clip_norm else None,
-                )
 
     def _trapped(
         self, marker: RunMarker, attack: str, trainer: Trainer, allowance: Allowance
     ) -> ReconstructionFinding:
         run, weights = marker.run, trainer.layout.weights_of(trainer.model).cpu()
-        blank = Problem(trainer.model, run.task, marker.domain, weights, weights, 1, True)
+        domain = allowance.workers.shared(marker.domain)
+        blank = Problem(trainer.model, run.task, domain, weights, weights, 1, True)
         if not (layers := trappable(blank)):
             raise Skipped(
                 "The active server could set no traps in the model's own weights. For that it must"

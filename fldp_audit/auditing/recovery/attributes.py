@@ -171,10 +171,11 @@ class AttributeInference(RealRowGame):
             find_column(dataset, wanted)
 
     def _column(
-        self, run: OwnedRun, name: str, observers: list[Observer], seconds: float
+        self, run: OwnedRun, name: str, observers: list[Observer], allowance: Allowance
     ) -> Result:
         rounds = [run.rounds[at] for at in evenly(_MOST_ROUNDS, len(run.rounds))]
         a_row = _QUARTERS * len(observers) * (len(rounds) + 1) * _WORK * run.cost.a_record
+        seconds = allowance.seconds * min(allowance.workers.machines, len(observers))
         a_side = int(np.clip(seconds / (2 * a_row), _FEWEST_A_SIDE, _MOST_A_SIDE))
         candidates, result = pick_candidates(run, a_side, "Attribute inference"), Result()
         truth, known, variants = _puzzle(run, name, candidates)
@@ -182,8 +183,10 @@ class AttributeInference(RealRowGame):
             raise Skipped(
                 f"The column {name} has one value in the rows that were tried, so nothing could be inferred."
             )
+        views = (view_of(observer, run.plan, run.final, rounds) for observer in observers)
+        started = [allowance.workers.start(partial(attributes.signals, e, variants)) for e in views]
         prior = attributes.prior(known.double().numpy(force=True), truth, values)
-        for observer in observers:
+        for observer, signals in zip(observers, started, strict=True):
             # Curious clients know their own records.
             judged = ~np.isin(
                 candidates.clients, coalition_of(run.plan) if observer == "client" else ()
@@ -194,7 +197,7 @@ class AttributeInference(RealRowGame):
                 )
                 continue
             with skippable(f"Attribute inference by the {observer}", result.skipped):
-                seen = attributes.signals(view_of(observer, run.plan, run.final, rounds), variants)
+                seen = signals()
                 own, is_member = truth[judged], candidates.is_member[judged]
                 guesses = attributes.guesses(
                     prior[judged], seen.reshape(len(truth), values, -1)[judged], own, is_member
@@ -223,6 +226,6 @@ class AttributeInference(RealRowGame):
             with skippable("Attribute inference", result.skipped):
                 if done and allowance.is_long_over:
                     raise Skipped(f"--audit-seconds ran out before the column {name} was inferred.")
-                result.add(self._column(run, name, observers, allowance.seconds / len(names)))
+                result.add(self._column(run, name, observers, allowance.part(1 / len(names))))
         allowance.progress("Attribute inference", len(names), len(names), "")
         return result

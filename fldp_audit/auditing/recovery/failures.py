@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fldp_audit.auditing.games import Skipped
-from fldp_audit.common.errors import Refusal
+from fldp_audit.common.errors import Failure, Refusal
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ def skippable(attack: str, skipped: list[str]) -> Iterator[None]:
     """If the attack is skipped or fails, the reason is added to `skipped`, once."""
     try:
         yield
-    except Refusal:
+    except (Refusal, Failure):
         raise
     except Exception as failure:  # the model's own code may raise anything
         logger.debug("%s stopped.", attack, exc_info=True)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -127,11 +128,6 @@ def judged(
     )
 
 
-def problem_of(marker: RunMarker, target: Target) -> Problem:
-    run = marker.run
-    return Problem(run.trainer.model, run.task, marker.domain, *target[:4])
-
-
 class Reconstruction(RealRowGame):
     """Real rows are not independent trials, so these findings bound no ε and raise no violation."""
 
@@ -184,14 +180,25 @@ class Reconstruction(RealRowGame):
         rows = usable[0].expected if usable else 1
         count, starts, steps = self._effort(run, observer, rows, seconds / (1 + is_compared))
 
+        count *= allowance.workers.machines
+
+        def problems(target: Target) -> list[Problem]:
+            both = [target, without_privacy(run, target)] if is_compared else [target]
+            domain = allowance.workers.shared(marker.domain)
+            return [Problem(run.trainer.model, run.task, domain, *each[:4]) for each in both]
+
         def attempts() -> Iterable[Attempt]:
-            searches = 0  # the algebra costs next to nothing
-            for done, target in enumerate(usable[:_MOST_UPDATES]):
+            searches, chosen = 0, usable[:_MOST_UPDATES]  # the algebra costs next to nothing
+            guesses = allowance.workers.map(
+                partial(reconstruct, starts=starts, steps=steps),
+                chain.from_iterable(map(problems, chosen)),
+                fills_cores=True,
+            )
+            for done, target in enumerate(chosen):
                 if searches >= count * (1 + is_compared) or (done and allowance.is_over):
                     break
                 allowance.progress("Reconstruction", done, _MOST_UPDATES, observer)
-                both = [target, without_privacy(run, target)] if is_compared else [target]
-                found = [reconstruct(problem_of(marker, each), starts, steps) for each in both]
+                found = list(islice(guesses, 1 + is_compared))
                 searches += sum(e.exact < len(e.records) and not e.failure for e in found)
                 if all(is_attempt(each, skipped) for each in found):
                     yield Attempt(target.rows, found[0], found[1] if is_compared else None)

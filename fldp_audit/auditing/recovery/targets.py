@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from fldp_audit.attacks.views import PublicView, coalition_of, view_of
-from fldp_audit.auditing.owned_run import OwnedRun
+from fldp_audit.auditing.owned_run import OwnedRun, rows_from
 from fldp_audit.common.arrays import Indices
-from fldp_audit.engine import Trainer
 from fldp_audit.federation.exhibits import BatchLog, Exhibit
 from fldp_audit.federation.server import Server
 from fldp_audit.federation.transcript import MOST_CLIENTS, Coverage, Transcript
-from fldp_audit.sites.local_training import StackedClients
+from fldp_audit.sites.local_training import LocalTraining, StackedClients
 from fldp_audit.study import Observer
 
 
@@ -83,13 +82,14 @@ def targets(run: OwnedRun, observer: Observer, exhibits: list[Exhibit]) -> Itera
             yield from sorted(found, key=lambda each: each.expected)
 
 
-def plain_gradient(run: OwnedRun, trainer: Trainer, weights: Tensor, rows: Indices) -> Tensor:
+def plain_gradient(training: LocalTraining, weights: Tensor, rows: Indices) -> Tensor:
     """Of one step on these rows, with neither clipping nor noise."""
-    features, labels = run.take(rows)
+    features, labels = rows_from(training.records, rows)
     batch = features, labels, torch.ones(len(rows), device=features.device)
-    return trainer.sum_without_dropout(weights.to(features.device), batch, None).cpu().clone()
+    total = training.trainer.sum_without_dropout(weights.to(features.device), batch, None)
+    return total.cpu().clone()
 
 
 def without_privacy(run: OwnedRun, target: Target) -> Target:
-    gradient = plain_gradient(run, run.trainer, target.weights, target.rows)
+    gradient = plain_gradient(run.training, target.weights, target.rows)
     return target._replace(gradient=gradient, is_scaled=False)
