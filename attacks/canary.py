@@ -81,7 +81,7 @@ class Signal:
         """log P(observed | present) / P(observed | absent), from a table that is extended straight."""
         if self.noise == 0:
             return observed
-        if len(self.shifts) == 1:  # two Gaussians, whose log ratio is a straight line
+        if self.is_gaussian:  # the log ratio is then a straight line
             shift = float(self.shifts[0])
             return (observed - shift / 2) * (shift / self.noise**2)
         step = float(self._grid[1] - self._grid[0])
@@ -106,6 +106,16 @@ class Signal:
 
     def curve(self, observations: int) -> TradeOff:
         return TradeOff.of_losses(self.parts(observations))
+
+    @property
+    def is_gaussian(self) -> bool:
+        """Whether the canary always causes the same shift."""
+        return len(self.shifts) == 1
+
+    def gaussian_tpr(self, observations: int, fpr: Floats) -> Floats:
+        """What `curve` bounds, in closed form. Assumes `is_gaussian`."""
+        mu = self.shifts[0] / self.noise * math.sqrt(observations)
+        return np.asarray(special.ndtr(special.ndtri(fpr) + mu))
 
 
 def score_canaries(

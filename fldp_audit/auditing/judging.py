@@ -1,12 +1,15 @@
 """What the counts of the twin's game prove. `recheck` derives each finding again with these."""
 
 import math
+from collections.abc import Callable
 from dataclasses import astuple, replace
+from functools import partial
 
 import numpy as np
 
 from fldp_audit.accountants import PrvAccountant, SampledGaussian, TradeOff
 from fldp_audit.accountants.prv.compose import epsilon_bracket
+from fldp_audit.attacks.canary import Signal
 from fldp_audit.auditing.estimators.independent import Tally
 from fldp_audit.auditing.estimators.mechanism import (
     epsilon_from_rates,
@@ -16,11 +19,13 @@ from fldp_audit.auditing.estimators.mechanism import (
 from fldp_audit.auditing.estimators.scores import Scores
 from fldp_audit.auditing.power import detectable_shortfall, roc_of
 from fldp_audit.auditing.twin import Twin
+from fldp_audit.common.arrays import Floats
 from fldp_audit.findings.canary import CanaryFinding, Gap, OneRunCounts, TwinCounts
 from fldp_audit.presentation.rounding import rounded_down
 from fldp_audit.privacy.ledger import Guarantee
 
 MOST_JUDGED_EPSILON = 50  # beyond this, no number of runs could test a claim's curve
+_SLIGHTLY_MORE = 1.05  # noise, which the mechanism bound of an honest twin should refute
 LESS_NOISE = "learns more than the stated noise and sampling would let through."
 
 
@@ -42,24 +47,25 @@ def _gap(twin: Twin, event: SampledGaussian, claim: Guarantee, measured: float) 
     return Gap(claim.training_epsilon - tight, tight - visible, visible - measured)
 
 
+def _best_tpr(signal: Signal, observations: int, *, quick: bool) -> Callable[[Floats], Floats]:
+    return partial(signal.gaussian_tpr, observations) if quick else signal.curve(observations).tpr
+
+
 def _shortfall(twin: Twin, stated: TradeOff, runs_a_side: int, alpha: float) -> float | None:
     signal = twin.signal()
 
-    def is_caught(kept: float) -> bool:
-        curve = replace(signal, noise=signal.noise * kept).curve(twin.observations)
-        tally = Tally.unlucky(curve.tpr, runs_a_side)
-        return refutes(tally.rates(alpha), stated)
+    def is_caught(kept: float, *, quick: bool = False) -> bool:
+        tpr = _best_tpr(replace(signal, noise=signal.noise * kept), twin.observations, quick=quick)
+        return refutes(Tally.unlucky(tpr, runs_a_side).rates(alpha), stated)
 
-    return detectable_shortfall(is_caught)
+    guess = partial(is_caught, quick=True) if signal.is_gaussian else None
+    return detectable_shortfall(is_caught, guess)
 
 
-def _promising_tests(twin: Twin, runs_a_side: int, delta: float) -> list[int]:
+def _promising_tests(twin: Twin, honest: TradeOff, runs_a_side: int, delta: float) -> list[int]:
     """For each of the two bounds, the test that will do best if the twin is honest."""
     signal = twin.signal()
-    honest, noisier = (
-        replace(signal, noise=signal.noise * factor).curve(twin.observations)
-        for factor in (1, 1.05)
-    )
+    noisier = replace(signal, noise=signal.noise * _SLIGHTLY_MORE).curve(twin.observations)
     expected = Tally.unlucky(honest.tpr, runs_a_side).rates(0.5)
     return [
         int(((expected.tpr - delta) / expected.fpr).argmax()),
@@ -73,8 +79,8 @@ def summarise_twin(
     """Of the thousands of tests that share the error, only those that decide anything are kept."""
     tally, curves = Tally.of(scores), []
     if claim.training_epsilon < MOST_JUDGED_EPSILON:
-        tally = tally.favouring(_promising_tests(twin, len(scores.absent), claim.delta))
         curves = [twin.signal().curve(twin.observations), TradeOff.of([event_of(claim)])]
+        tally = tally.favouring(_promising_tests(twin, curves[0], len(scores.absent), claim.delta))
     decisive = set()
     for rates in map(tally.rates, (alpha, false_alarm_rate)):
         decisive.add(int(rates.odds(claim.delta).argmax()))

@@ -21,6 +21,7 @@ _EXPERIMENTS = {
     "accounting-speed": "benchmarks.accounting",
     "training-speed": "benchmarks.training",
     "flower-speed": "benchmarks.flower",
+    "command-speed": "benchmarks.commands",
 }
 
 
