@@ -84,7 +84,7 @@ def charging(path: str | None, manifest: Manifest, folder: Path) -> Iterator[Non
         ):
             yield
             return
-        what = f"{about.model} on {about.data}" + ", a trial" * bool(manifest.plan.tuning)
+        what = f"{about.model} on {about.data}" + (", a trial" if manifest.plan.tuning else "")
         charged = cohort.with_entry(_entry(cohort, manifest.plan, about.site, *key, what))
         yield
         file.write(charged)

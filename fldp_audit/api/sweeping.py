@@ -75,7 +75,7 @@ class _Data(NamedTuple):
 def _run_elsewhere(job: tuple[dict[str, Any], _Data]) -> bytes:
     """The finished folder, packed. A worker that dies takes its unreleased run with it."""
     options, data = job
-    study, dataset = Study(**options | {"data": data.given, "scheduler": None}), data.dataset
+    study, dataset = Study.of(None, options | {"data": data.given, "scheduler": None}), data.dataset
     # Other runs on this worker have the same rows, and each keeps its features in its own folder.
     dataset = replace(dataset, embedded={k: copy(each) for k, each in dataset.embedded.items()})
     with TemporaryDirectory() as scratch, io.BytesIO() as packed:

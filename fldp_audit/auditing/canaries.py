@@ -65,7 +65,7 @@ def matches(plan: Plan, ledger: Ledger, observers: tuple[Observer, ...]) -> list
     return [main, *(Match(*pair, (1 - _MAIN_FRACTION) / len(others)) for pair in others)]
 
 
-class _Bout(NamedTuple):
+class _SharedRuns(NamedTuple):
     """Observers who get equally many runs of the same twin, and so are given the same ones."""
 
     twins: list[Twin]
@@ -74,34 +74,33 @@ class _Bout(NamedTuple):
     most_trials: float
 
 
-def _bouts(run: PublicRun, observers: tuple[Observer, ...], trials: int) -> list[_Bout]:
+def _grouped(run: PublicRun, observers: tuple[Observer, ...], trials: int) -> list[_SharedRuns]:
     """The errors of all findings are added up, so their scores need not be independent."""
-    bouts: list[_Bout] = []
+    groups: list[_SharedRuns] = []
     for client, observer, fraction in matches(run.plan, run.ledger, observers):
         claim = run.ledger.guarantee(run.ledger.accounts[client], observer)
         twin = Twin.of(run.plan, run.ledger, client, observer)
         most = trials * (fraction if math.isfinite(claim.epsilon) else _TRIALS_WITHOUT_CLAIM)
-        last = bouts[-1] if bouts else None
+        last = groups[-1] if groups else None
         if not (
             last
             and (last.fraction, last.most_trials) == (fraction, most)
             and last.claims[0].client == claim.client
             and last.twins[0].has_runs_of(twin)
         ):
-            bouts.append(_Bout([], [], fraction, most))
-        bouts[-1].twins.append(twin)
-        bouts[-1].claims.append(claim)
-    return bouts
+            groups.append(_SharedRuns([], [], fraction, most))
+        groups[-1].twins.append(twin)
+        groups[-1].claims.append(claim)
+    return groups
 
 
-def _play(bout: _Bout, trainer: Trainer, allowance: Allowance) -> list[Scores]:
+def _play(group: _SharedRuns, trainer: Trainer, allowance: Allowance) -> list[Scores]:
     """The number of runs never depends on their scores: work sets it, or the deadline cuts it."""
-    twin, *others = bout.twins
-    title = f"Canaries seen by the {' and the '.join(each.observer for each in bout.twins)}"
+    twin, *others = group.twins
     cores, overhead = allowance.workers.cores, _overhead(twin)
     a_run = twin.work_a_run / _TWIN_STEPS_A_SECOND + overhead / (2 * _LARGEST_BLOCK)
     affordable = (allowance.seconds - overhead) * cores / a_run
-    pairs = max(int(min(affordable, bout.most_trials)) // 2, _SMALLEST_BLOCK)
+    pairs = max(int(min(affordable, group.most_trials)) // 2, _SMALLEST_BLOCK)
     # The overhead is Python's, which threads cannot share.
     tasks = cores * math.ceil(pairs / _LARGEST_BLOCK / cores) if pairs > _SHARED_BLOCK else 1
     blocks = []
@@ -109,7 +108,9 @@ def _play(bout: _Bout, trainer: Trainer, allowance: Allowance) -> list[Scores]:
         partial(twin.play_with, others, trainer), [math.ceil(pairs / tasks)] * tasks
     ):
         blocks.append(block)
-        allowance.progress(title, len(blocks), tasks, f"{block[0].size * len(blocks):,} runs")
+        note = f"{block[0].size * len(blocks):,} runs"
+        for each in group.twins:
+            allowance.progress(f"Canaries seen by the {each.observer}", len(blocks), tasks, note)
         if allowance.is_over:
             break
     scores = np.nan_to_num(np.concatenate(blocks, axis=2), copy=False)
@@ -139,17 +140,18 @@ class Canaries(Game[PublicRun]):
         trials = (
             _THOROUGH_TRIALS if self.options.thorough or self.options.audit_seconds else _TRIALS
         )
-        for place, bout in enumerate(_bouts(run, self.observers, trials)):
-            own = allowance.part(bout.fraction)
+        for place, group in enumerate(_grouped(run, self.observers, trials)):
+            own = allowance.part(group.fraction)
             if place and (
-                own.is_long_over or _overhead(bout.twins[0]) > max(own.seconds, _NEGLIGIBLE_SECONDS)
+                own.is_long_over
+                or _overhead(group.twins[0]) > max(own.seconds, _NEGLIGIBLE_SECONDS)
             ):
                 result.skipped = [
                     "The audit's work did not cover every observer and site with canaries."
                 ]
                 continue
-            played = _play(bout, trainer, own)
-            for twin, claim, scores in zip(bout.twins, bout.claims, played, strict=True):
+            played = _play(group, trainer, own)
+            for twin, claim, scores in zip(group.twins, group.claims, played, strict=True):
                 found = summarise_twin(twin, scores, claim, own.alpha, own.false_alarm_rate)
                 result.findings.append(judge_twin(found, claim, twin))
         return result

@@ -36,7 +36,7 @@ Bound = Callable[[list[Guesses], float, float], float]
 
 
 def _most_promising(
-    tests: list[Guesses], bound: Bound, claim: Guarantee, error: float
+    tests: list[Guesses], bound: Bound, claim: Guarantee, alpha: float
 ) -> tuple[int, int]:
     """The guesses that will do best if training is honest. The choice does not see how many were wrong."""
     advantage = (
@@ -54,7 +54,7 @@ def _most_promising(
         return bound(
             [replace(test, wrong=min(round(mistakes + mistakes**0.5), test.each))],
             claim.delta,
-            error,
+            alpha,
         )
 
     best = max(tests[len(tests) // 2 :], key=expected)  # these guess from both ends
@@ -101,15 +101,15 @@ def judge_one_run(finding: CanaryFinding, claim: Guarantee) -> CanaryFinding:
     assert isinstance(counts, OneRunCounts)
     bets = Bets(counts.canaries, np.array(counts.right), np.array(counts.wrong), favours_even=True)
     for_any, for_gaussian = ([Guesses(counts.canaries, 1, *each)] for each in counts.guesses)
-    error = _FOR_STATED_MECHANISM * counts.alpha
+    alpha = _FOR_STATED_MECHANISM * counts.alpha
 
     def margin_at(sigma: float) -> float:
-        return bets.margin(TradeOff.of([replace(event, noise_multiplier=sigma)]), error)
+        return bets.margin(TradeOff.of([replace(event, noise_multiplier=sigma)]), alpha)
 
     mechanism_bound, violation = None, False
     if claim.training_epsilon < MOST_JUDGED_EPSILON:
         is_found = (bets.right > bets.wrong).any() and bets.refutes(
-            TradeOff.of_guarantee(0, 0), error
+            TradeOff.of_guarantee(0, 0), alpha
         )
         refuted = least_refuted_noise(margin_at, event.noise_multiplier) if is_found else None
         mechanism_bound = epsilon_at_noise(event, refuted, claim.delta)

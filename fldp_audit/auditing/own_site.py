@@ -14,13 +14,16 @@ from fldp_audit.privacy.trust import Local
 
 
 def note_on_own_site(plan: Plan) -> str:
-    return (
+    note = (
         "This site has its own rows and updates alone. So its shadow models stand for this site and not"
         " for the whole federation, and no other site was played."
-    ) + (
-        " The server was given this site's updates under fresh noise of the other sites' size, as one"
-        " that knew all their rows would see them."
-    ) * (not plan.trust.server_sees_updates)
+    )
+    if plan.trust.server_sees_updates:
+        return note
+    return (
+        f"{note} The server was given this site's updates under fresh noise of the other sites' size,"
+        " as one that knew all their rows would see them."
+    )
 
 
 def at_own_site(run: OwnedRun, site: int) -> OwnedRun:

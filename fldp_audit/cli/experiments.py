@@ -45,7 +45,7 @@ def experiment(name: str, out: Path | None, quick: bool, only: tuple[str, ...]) 
     from fldp_audit.cli import terminal
     from fldp_audit.experiments.notebook import Notebook
 
-    folder = out or Path("runs", name + "-quick" * quick)
+    folder = out or Path("runs", name + ("-quick" if quick else ""))
     with terminal.progress_bars() as progress:
         notebook = Notebook(folder, quick, only, progress)
         tables = import_module(f"fldp_audit.experiments.{_EXPERIMENTS[name]}").conduct(notebook)

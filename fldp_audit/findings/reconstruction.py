@@ -125,13 +125,16 @@ class ReconstructionFinding(RecoveryFinding):
         if self.columns:
             shown = [pair for e in self.examples[:_ROWS_SHOWN] for pair in self.versions(e).items()]
             rows = [
-                [name, *(each.cells[at] + " ✗" * (not each.right[at]) for _, each in shown)]
+                [
+                    name,
+                    *(each.cells[at] + ("" if each.right[at] else " ✗") for _, each in shown),
+                ]
                 for at, name in enumerate(self.columns[:_MOST_COLUMNS])
             ]
             more = len(self.columns) - _MOST_COLUMNS
             yield Paragraph(
                 f"{caption}. A cross marks a value that is wrong, or that the inputs leave open."
-                + f" {more:,} columns are not shown." * (more > 0)
+                + (f" {more:,} columns are not shown." if more > 0 else "")
             )
             yield Table(["Column", *(name for name, _ in shown)], rows, len(shown) + 1)
         elif context.with_figures and self.examples[0].original.image:

@@ -50,7 +50,7 @@ def counted(count: int, noun: str) -> str:
     >>> counted(1, "site"), counted(1200, "site")
     ('1 site', '1,200 sites')
     """
-    return f"{count:,} {noun}" + "s" * (count != 1)
+    return f"{count:,} {noun}" + ("s" if count != 1 else "")
 
 
 def as_cell(text: str) -> str:

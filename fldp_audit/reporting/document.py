@@ -59,7 +59,9 @@ def _varied(runs: list[RunReport]) -> Varied:
 def _what_differs(varied: Varied, run: int) -> str:
     own = {name: values[run] for name, values in varied.items() if values[run] is not None}
     return (
-        " ".join(flag(name) + f" {value}" * (value is not True) for name, value in own.items())
+        " ".join(
+            flag(name) + (f" {value}" if value is not True else "") for name, value in own.items()
+        )
         or "–"
     )
 

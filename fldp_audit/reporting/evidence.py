@@ -83,8 +83,7 @@ def _witness(run: RunReport) -> Iterator[Block]:
         f"While the sites trained, separate code held {seen.rounds:,} of the {released:,} rounds against"
         " the plan: the noise on some weights and the size of the batch in every step, and a sample"
         " of steps record by record. It gives only pass or fail, since more would reveal the noise."
-        + " An interruption kept it from examining the rest."
-        * (seen.rounds < released)
+        + (" An interruption kept it from examining the rest." if seen.rounds < released else "")
     )
     checks = run.testimony.checks()
     yield Bullets(

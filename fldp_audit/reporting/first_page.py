@@ -47,7 +47,9 @@ def _meaning(run: RunReport) -> str:
         return f"{audit.summary} The guarantee below is calculated, not confirmed."
     examined = "We attacked this training's method"
     if audit.seal:
-        examined = federation.who_watched(run) + ". We attacked its method" * bool(audit.headline)
+        examined = federation.who_watched(run) + (
+            ". We attacked its method" if audit.headline else ""
+        )
     return (
         f"{examined}, and it leaked no more than its guarantee allows. Had even"
         f" {audit.detectable_noise_shortfall:.0%} of the protective noise been missing,"
@@ -180,7 +182,7 @@ def _membership(run: RunReport) -> str:
     if run.analysis is None:
         return f"{text} nothing limits how many an attacker can identify{found}"
     claimed = "the claim is that " if run.audit and run.audit.verdict == "violation" else ""
-    other = f" other than the {insiders(run)}" * bool(trusted)
+    other = f" other than the {insiders(run)}" if trusted else ""
     if most == 100:
         text += f" the guarantee would let an attacker{other} identify practically all{found}"
     else:

@@ -19,8 +19,8 @@ def counted_on(schema: Schema) -> str:
     unit, places = UNITS[schema.unit], sum(client.held_out for client in schema.clients)
     if unit.is_whole_site:
         return f"The mean over {places:,} sites' held-out rows"
-    return f"On {places:,} held-out {unit.plural}" + ", counted at each of their sites" * (
-        schema.sites_per_person > 1
+    return f"On {places:,} held-out {unit.plural}" + (
+        ", counted at each of their sites" if schema.sites_per_person > 1 else ""
     )
 
 

@@ -39,7 +39,7 @@ _MEANINGS = {
 
 
 def reconstruction(run: RunReport, finding: ReconstructionFinding) -> str:
-    how = ", by crafting the model in a simulation," * finding.is_active
+    how = ", by crafting the model in a simulation," if finding.is_active else ""
     end = f", {_MEANINGS[finding.result]}."
     if finding.gain_interval[0] <= 0 and finding.exact:
         end = f". {finding.exactly[:-1]}{end}"

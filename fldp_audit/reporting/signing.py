@@ -27,7 +27,7 @@ def signing(report: Report) -> Iterator[Block]:
         ("Recipients", _stated([each.recipients for each in disclosures])),
     ]
     for number, run in enumerate(runs, start=1):
-        which = f" {number}" * (len(runs) > 1)
+        which = f" {number}" if len(runs) > 1 else ""
         facts += [
             (f"Run{which}", run.description.run_id),
             (f"SHA-256 of model{which}", run.model_sha256 or "Not recorded."),

@@ -185,8 +185,11 @@ def guarantee_facts(run: RunReport, analysis: Analysis) -> list[tuple[str, str]]
             "Trust model",
             f"{plan.describe_trust(is_real=bool(run.description.federation))} Observers are"
             " curious, but follow the protocol."
-            + " The guarantee against the server also holds if it crafts the model."
-            * ("server" not in plan.trusted),
+            + (
+                " The guarantee against the server also holds if it crafts the model."
+                if "server" not in plan.trusted
+                else ""
+            ),
         ),
         *_observers(run),
         ("Participation", f"{_participation(plan)} There are {counted(plan.rounds, 'round')}."),

@@ -40,11 +40,11 @@ class Bets:
         right = guessed[present.reshape(-1)].sum(axis=0)
         return cls(scores.size, right, guessed.sum(axis=0) - right)
 
-    def refutes(self, curve: TradeOff, error: float) -> bool:
-        return self.margin(curve, error) < 1
+    def refutes(self, curve: TradeOff, alpha: float) -> bool:
+        return self.margin(curve, alpha) < 1
 
-    def margin(self, curve: TradeOff, error: float) -> float:
-        """Below 1, the curve is refuted. If it holds, that has chance at most `error`."""
+    def margin(self, curve: TradeOff, alpha: float) -> float:
+        """Below 1, the curve is refuted. If it holds, that has chance at most `alpha`."""
         # δ is convex in exp(ε), so a chord lies above it. A negative ε follows by symmetry.
         steep, flat = np.maximum(_SLOPES, 1 / _SLOPES), np.minimum(_SLOPES, 1)
         deltas = 1 - flat + flat * np.interp(steep, np.exp(curve.epsilons), curve.deltas)
@@ -61,4 +61,4 @@ class Bets:
             shares[np.abs(_SLOPES - 1).argmin(), stake, np.abs(_THRESHOLDS).argmin()] += (
                 _FAVOURED_SHARE
             )
-        return math.sqrt((-np.log(shares * error) / np.maximum(wealth, 1e-9)).min())
+        return math.sqrt((-np.log(shares * alpha) / np.maximum(wealth, 1e-9)).min())

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fldp_audit.auditing.estimators.scores import Scores, error_of, lower_limit, upper_limit
+from fldp_audit.auditing.estimators.scores import Scores, alpha_of, lower_limit, upper_limit
 from fldp_audit.common.arrays import Floats
 
 _FAVOURED_SHARE = 0.8
@@ -86,9 +86,9 @@ class Tally:
         np.add.at(shares, list(tests), _FAVOURED_SHARE / len(tests))
         return replace(self, shares=shares)
 
-    def rates(self, error: float) -> Rates:
-        """Guarantee: with chance at least 1 - `error`, every one of the limits is right."""
-        each = error * self.shares / 2
+    def rates(self, alpha: float) -> Rates:
+        """Guarantee: with chance at least 1 - `alpha`, every one of the limits is right."""
+        each = alpha * self.shares / 2
         return Rates(
             upper_limit(self.ranks - 1, self.negatives, each),
             lower_limit(self.hits, self.positives, each),
@@ -103,5 +103,5 @@ def clopper_pearson_bound(
     Assumes that every score comes from a run of its own, with or without the one canary. Scores of
     several canaries in one run are not independent: use `steinke_bound` for those.
     """
-    error = error_of(confidence, delta)
-    return Tally.of(Scores.of(present, absent)).rates(error).epsilon(delta)
+    alpha = alpha_of(confidence, delta)
+    return Tally.of(Scores.of(present, absent)).rates(alpha).epsilon(delta)

@@ -10,7 +10,7 @@ from scipy import special
 from fldp_audit.accountants import PrvAccountant, SampledGaussian, TradeOff, limits
 from fldp_audit.accountants.search import smallest_passing
 from fldp_audit.auditing.estimators.independent import Rates, Tally
-from fldp_audit.auditing.estimators.scores import Scores, error_of
+from fldp_audit.auditing.estimators.scores import Scores, alpha_of
 from fldp_audit.common.arrays import Floats
 
 _LEAST_NOISE, _MOST_NOISE = 0.02, 1e4
@@ -73,7 +73,7 @@ def mechanism_bound(
     Assumes independent trials, and `steps` of the Poisson-sampled Gaussian mechanism at
     `sample_rate` with unknown noise. For any other mechanism the result may be far too high.
     """
-    error = error_of(confidence, delta)
+    alpha = alpha_of(confidence, delta)
     limits.check_delta(delta)
-    rates = Tally.of(Scores.of(present, absent)).rates(error)
+    rates = Tally.of(Scores.of(present, absent)).rates(alpha)
     return epsilon_from_rates(rates, SampledGaussian(sample_rate, 1.0, steps), delta)

@@ -11,7 +11,7 @@ from scipy import special
 
 from fldp_audit.accountants import SampledGaussian, limits
 from fldp_audit.auditing.estimators.mechanism import epsilon_at_noise
-from fldp_audit.auditing.estimators.scores import Scores, error_of
+from fldp_audit.auditing.estimators.scores import Scores, alpha_of
 
 _BETS = np.geomspace(1e-3, 30, 60)
 Seed = np.random.Generator | int | None
@@ -103,10 +103,10 @@ def _largest_refuted(
     return best
 
 
-def steinke_epsilon(tests: list[Guesses], delta: float, error: float) -> float:
-    """Guarantee: it exceeds the true ε with chance at most `error`, over all `tests` together."""
+def steinke_epsilon(tests: list[Guesses], delta: float, alpha: float) -> float:
+    """Guarantee: it exceeds the true ε with chance at most `alpha`, over all `tests` together."""
     return _largest_refuted(
-        tests, lambda each, epsilon: steinke_p_value(each, epsilon, delta) <= error / len(tests), 32
+        tests, lambda each, epsilon: steinke_p_value(each, epsilon, delta) <= alpha / len(tests), 32
     )
 
 
@@ -123,14 +123,14 @@ def steinke_bound(
     Assumes that an independent fair coin decided whether each canary was present. Ties are broken
     at random, by `seed`.
     """
-    error = error_of(confidence, delta)
-    return steinke_epsilon(_guesses_in_one_run(present, absent, seed), delta, error)
+    alpha = alpha_of(confidence, delta)
+    return steinke_epsilon(_guesses_in_one_run(present, absent, seed), delta, alpha)
 
 
-def _needed_chances(guesses: Guesses, mu: float, error: float) -> Iterator[float]:
-    """Ever larger lower bounds on the guesses' total chance, if so many were right `error` of the time."""
+def _needed_chances(guesses: Guesses, mu: float, alpha: float) -> Iterator[float]:
+    """Ever larger lower bounds on the guesses' total chance, if so many were right `alpha` of the time."""
     right = guesses.each - guesses.wrong
-    hit, miss = error * right / guesses.canaries, error * guesses.wrong / guesses.canaries
+    hit, miss = alpha * right / guesses.canaries, alpha * guesses.wrong / guesses.canaries
     for count in range(right - 1, -1, -1):
         forced = _NORMAL.cdf(_NORMAL.inv_cdf(hit) - mu)
         if forced - miss <= 1e-9 * miss:
@@ -152,18 +152,18 @@ def mahloujifar_bound(
     This is the recursion of Mahloujifar, Melis and Chaudhuri (2024), and it assumes the same coins
     as `steinke_bound`. For a mechanism with another curve the result may be far too high.
     """
-    error = error_of(confidence, delta)
+    alpha = alpha_of(confidence, delta)
     limits.check_delta(delta)
-    return gaussian_epsilon(_guesses_in_one_run(present, absent, seed), delta, error)
+    return gaussian_epsilon(_guesses_in_one_run(present, absent, seed), delta, alpha)
 
 
-def gaussian_epsilon(tests: list[Guesses], delta: float, error: float) -> float:
-    """Guarantee: for a Gaussian curve, it exceeds the true ε with chance at most `error`."""
+def gaussian_epsilon(tests: list[Guesses], delta: float, alpha: float) -> float:
+    """Guarantee: for a Gaussian curve, it exceeds the true ε with chance at most `alpha`."""
 
     def refutes(guesses: Guesses, mu: float) -> bool:
         available = guesses.each / guesses.canaries
         return any(
-            needed >= available for needed in _needed_chances(guesses, mu, error / len(tests))
+            needed >= available for needed in _needed_chances(guesses, mu, alpha / len(tests))
         )
 
     mu = _largest_refuted(tests, refutes, 16)

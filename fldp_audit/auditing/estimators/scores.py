@@ -14,27 +14,27 @@ from fldp_audit.common.errors import Refusal
 _AUC_POINTS = 200_000
 
 
-def error_of(confidence: float, delta: float) -> float:
+def alpha_of(confidence: float, delta: float) -> float:
     limits.check_range("confidence", confidence, 0.5, 1 - 1e-12)
     limits.check_range("delta", delta, 0, 1)
     return 1 - confidence
 
 
-def lower_limit(hits: ArrayLike, trials: ArrayLike, error: ArrayLike) -> Floats:
-    """Clopper and Pearson's: the true rate is below it with chance at most `error`."""
+def lower_limit(hits: ArrayLike, trials: ArrayLike, alpha: ArrayLike) -> Floats:
+    """Clopper and Pearson's: the true rate is below it with chance at most `alpha`."""
     hits = np.asarray(hits, dtype=float)
-    limit = special.betaincinv(np.maximum(hits, 1), np.asarray(trials) - hits + 1, error)
+    limit = special.betaincinv(np.maximum(hits, 1), np.asarray(trials) - hits + 1, alpha)
     return np.where(hits >= 1, limit, 0.0)
 
 
-def upper_limit(hits: ArrayLike, trials: ArrayLike, error: ArrayLike) -> Floats:
+def upper_limit(hits: ArrayLike, trials: ArrayLike, alpha: ArrayLike) -> Floats:
     hits = np.asarray(hits, dtype=float)
-    limit = special.betainccinv(hits + 1, np.maximum(np.asarray(trials) - hits, 1), error)
+    limit = special.betainccinv(hits + 1, np.maximum(np.asarray(trials) - hits, 1), alpha)
     return np.where(hits < np.asarray(trials), limit, 1.0)
 
 
-def interval(hits: int, trials: int, error: float = 0.05) -> tuple[float, float]:
-    return float(lower_limit(hits, trials, error / 2)), float(upper_limit(hits, trials, error / 2))
+def interval(hits: int, trials: int, alpha: float = 0.05) -> tuple[float, float]:
+    return float(lower_limit(hits, trials, alpha / 2)), float(upper_limit(hits, trials, alpha / 2))
 
 
 @dataclass(frozen=True, eq=False)

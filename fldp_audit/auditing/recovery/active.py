@@ -135,7 +135,7 @@ class ActiveServer(RealRowGame):
                 f" begin with a dense layer that has a bias and at least {FEWEST_UNITS} units, a ReLU"
                 " and another dense layer, and neither layer may be frozen."
             )
-        through = " through a sum" * (not run.plan.trust.server_sees_updates)
+        through = "" if run.plan.trust.server_sees_updates else " through a sum"
         how = f"{through}, with {layers[0].module.out_features:,} trap units"
         return judged(
             marker,
