@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -21,6 +21,8 @@ _TABLE = 1500
 _MOST_SHIFTS = 200
 _GAIN_STEPS = 16
 _NEGLIGIBLE = 1e-20
+
+Observation = Sequence[NDArray[np.floating]]  # each observer's values, one for each canary
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,12 +81,15 @@ class Signal:
         """log P(observed | present) / P(observed | absent), from a table that is extended straight."""
         if self.noise == 0:
             return observed
+        if self.is_gaussian:  # the log ratio is then a straight line
+            shift = float(self.shifts[0])
+            return (observed - shift / 2) * float(shift / self.noise**2)
         step = float(self._grid[1] - self._grid[0])
         place = observed * (1 / (self.noise * step)) + _REACH / step
-        cell = np.clip(place, 0, _TABLE - 2).astype(np.intp)
-        values, slopes = self._table
+        cell = np.floor(np.clip(place, 0, _TABLE - 2))
         place -= cell
-        return np.asarray(values.take(cell) + slopes.take(cell) * place)
+        (values, slopes), index = self._table, cell.astype(np.intp)
+        return np.asarray(values.take(index) + slopes.take(index) * place)
 
     def parts(self, observations: int) -> Parts:
         """The privacy loss of that many observations, rounded so that no attack can beat it."""
@@ -102,13 +107,24 @@ class Signal:
     def curve(self, observations: int) -> TradeOff:
         return TradeOff.of_losses(self.parts(observations))
 
+    @property
+    def is_gaussian(self) -> bool:
+        """Whether the canary always causes the same shift."""
+        return len(self.shifts) == 1
+
+    def gaussian_tpr(self, observations: int, fpr: Floats) -> Floats:
+        """What `curve` bounds, in closed form. Assumes `is_gaussian`."""
+        mu = self.shifts[0] / self.noise * math.sqrt(observations)
+        return np.asarray(special.ndtr(special.ndtri(fpr) + mu))
+
 
 def score_canaries(
-    observations: Iterable[NDArray[np.floating]], signal: Signal
+    observations: Iterable[Observation], signals: Sequence[Signal]
 ) -> NDArray[np.floating]:
-    """Each canary's log likelihood ratio over all observations, which are independent."""
-    ratios = map(signal.log_ratio, observations)
-    total = next(ratios).copy()
-    for ratio in ratios:
-        total += ratio
-    return total
+    """For each observer, each canary's log likelihood ratio over all observations, which are independent."""
+    ratios = (list(map(Signal.log_ratio, signals, each)) for each in observations)
+    totals = np.array(next(ratios))
+    for each in ratios:
+        for total, ratio in zip(totals, each, strict=True):
+            total += ratio
+    return totals
