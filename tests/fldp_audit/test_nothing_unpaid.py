@@ -97,7 +97,7 @@ def publish(frame, trust, unit, releases, *, in_full=False, **options):
         on_one_core(),
     ):
         patch.setattr(Site, "answer", answer)
-        patch.setattr(Witness, "_accuse", lambda *_, **__: None)  # its verdict is paid for, too
+        patch.setattr(Witness, "_report", lambda *_, **__: None)  # its verdict is paid for, too
         patch.setattr(referee, "_SECONDS", 0.03)
         patch.setattr(referee, "_FRACTION_OF_TRAINING", 0)
         patch.setattr(randomness, "os", SimpleNamespace(urandom=keys.randbytes))

@@ -97,7 +97,8 @@ def test_an_empty_folder_becomes_a_run_here_or_from_a_worker(tmp_path, monkeypat
     made = fldp_audit.train(out=tmp_path / "here", **SMALL).folder
     monkeypatch.setattr(sweeping, "run_study", lambda _, out, dataset: shutil.copytree(made, out))
     (tmp_path / "sent").mkdir()
-    sweeping._unpack(sweeping._run_elsewhere((fldp_audit.Study(**SMALL), None)), tmp_path / "sent")
+    data = sweeping._Data(SMALL["data"], sweeping.load_data(fldp_audit.Study(**SMALL)))
+    sweeping._unpack(sweeping._run_elsewhere((SMALL, data)), tmp_path / "sent")
     here, sent = (
         {path.relative_to(folder): path.read_bytes() for path in folder.glob("*/*.*")}
         for folder in (made, tmp_path / "sent")

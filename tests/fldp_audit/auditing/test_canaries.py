@@ -125,7 +125,7 @@ def test_the_canaries_catch_a_planted_fault_in_each_cell(
     audited, monkeypatch, trust, unit, fault, options
 ):
     if fault[0] is stacked:  # so that vetting does not pass over the broken backend
-        monkeypatch.setattr(vetting, "_is_exact", lambda *_: True)
+        monkeypatch.setattr(vetting._Comparison, "_wrong_parameter", lambda *_: None)
     monkeypatch.setattr(*fault)
     assert audited(trust, unit, trials=100_000, **options).headline.violation
 
@@ -136,7 +136,7 @@ def test_faults_that_only_the_real_model_has(audited, monkeypatch):
             noise[:, 1:][:, -10:] = 0
             yield noise
 
-    monkeypatch.setattr(vetting, "_is_exact", lambda *_: True)
+    monkeypatch.setattr(vetting._Comparison, "_wrong_parameter", lambda *_: None)
     monkeypatch.setattr(trainer, "_noise", noise_without_the_last_layer)
     monkeypatch.setattr(
         record_gradients,

@@ -326,7 +326,7 @@ def test_what_a_witness_finds_on_real_rows_stays_at_the_site(hospitals, monkeypa
 
 
 def test_a_fault_in_clipping_shows_on_made_up_records(hospitals, monkeypatch):
-    monkeypatch.setattr(vetting, "_is_exact", lambda *_: True)
+    monkeypatch.setattr(vetting._Comparison, "_wrong_parameter", lambda *_: None)
     monkeypatch.setattr(stacked, "clip_factors", lambda squares, _: 1 + 0 * squares)
     assert "Made-up records" in hospitals().train(clip_norm=0.1).audit.problems[0]
 

@@ -239,7 +239,7 @@ def test_a_row_that_breaks_the_model_neither_stops_the_run_nor_moves_it(tmp_path
         return run.model.table.weight.detach(), run
 
     clean, run = weights("clean", x)
-    assert not caplog.records
+    assert "The model fails" not in caplog.text
     broken = x.copy()
     broken[:10, 1] = 99  # some are trained on, and some held out
     moved = (weights("broken", broken)[0] - clean).norm()

@@ -140,7 +140,7 @@ def about_the_median(tallies, outputs, labels, honest=Tallies.of):
 )
 def test_a_fault_that_is_gone_by_the_audit_is_a_violation(train, aspect, fault, options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(vetting, "_is_exact", lambda *_: True)
+        patch.setattr(vetting._Comparison, "_wrong_parameter", lambda *_: None)
         patch.setattr(*fault)
         run = train(**options)
     assert aspect in seen(run).problems
