@@ -83,7 +83,9 @@ class Signal:
             return observed
         if self.is_gaussian:  # the log ratio is then a straight line
             shift = float(self.shifts[0])
-            return (observed - shift / 2) * float(shift / self.noise**2)
+            ratio = observed - shift / 2
+            ratio *= float(shift / self.noise**2)
+            return ratio
         step = float(self._grid[1] - self._grid[0])
         place = observed * (1 / (self.noise * step)) + _REACH / step
         cell = np.floor(np.clip(place, 0, _TABLE - 2))

@@ -95,10 +95,9 @@ def _roughness(problem: Problem, records: Tensor) -> Tensor:
 
 def _pooled(starts: Tensor) -> Tensor:
     """The best start is first."""
-    paired = [
-        each[linear_sum_assignment(torch.cdist(starts[0], each, p=1).numpy())[1]] for each in starts
-    ]
-    return torch.stack(paired).median(dim=0).values
+    best, *others = starts
+    paired = [e[linear_sum_assignment(torch.cdist(best, e, p=1).numpy())[1]] for e in others]
+    return torch.stack([best, *paired]).median(dim=0).values
 
 
 def by_matching(problem: Problem, rows: int, span: Span | None, starts: int, steps: int) -> Guesses:

@@ -10,7 +10,7 @@ import numpy as np
 from fldp_audit.accountants import PrvAccountant, SampledGaussian, TradeOff
 from fldp_audit.accountants.prv.compose import epsilon_bracket
 from fldp_audit.attacks.canary import Signal
-from fldp_audit.auditing.estimators.independent import Tally
+from fldp_audit.auditing.estimators.independent import Rates, Tally
 from fldp_audit.auditing.estimators.mechanism import (
     epsilon_from_rates,
     margins,
@@ -52,11 +52,11 @@ def _best_tpr(signal: Signal, observations: int, *, quick: bool) -> Callable[[Fl
 
 
 def _shortfall(twin: Twin, stated: TradeOff, runs_a_side: int, alpha: float) -> float | None:
-    signal = twin.signal()
+    signal, fpr = twin.signal(), Tally.unlucky(stated.tpr, runs_a_side).most_fpr(alpha)
 
     def is_caught(kept: float, *, quick: bool = False) -> bool:
         tpr = _best_tpr(replace(signal, noise=signal.noise * kept), twin.observations, quick=quick)
-        return refutes(Tally.unlucky(tpr, runs_a_side).rates(alpha), stated)
+        return refutes(Rates(fpr, Tally.unlucky(tpr, runs_a_side).least_tpr(alpha)), stated)
 
     guess = partial(is_caught, quick=True) if signal.is_gaussian else None
     return detectable_shortfall(is_caught, guess)

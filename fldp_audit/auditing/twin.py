@@ -201,8 +201,12 @@ class Twin:
             return vectors if len(watched) == start.shape[1] == 1 else vectors[:, watched]
 
         def listen(_: int, run_of: Indices, clients: Indices, updates: Tensor) -> None:
-            places = torch.from_numpy(run_of * size + clients if size > 1 else run_of)
-            sent.squeeze(1).index_add_(0, places.to(start.device), part(updates).squeeze(1))
+            places = run_of * size + clients if size > 1 else run_of
+            if places[-1] - places[0] == len(places) - 1 and (places[1:] > places[:-1]).all():
+                sent[places[0] : places[-1] + 1] = part(updates)  # far quicker than by index
+            else:
+                at = torch.from_numpy(places).to(start.device)
+                sent.squeeze(1).index_add_(0, at, part(updates).squeeze(1))
 
         for index in range(plan.rounds):
             sent.zero_()

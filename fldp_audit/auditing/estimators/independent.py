@@ -86,13 +86,16 @@ class Tally:
         np.add.at(shares, list(tests), _FAVOURED_SHARE / len(tests))
         return replace(self, shares=shares)
 
+    def most_fpr(self, alpha: float) -> Floats:
+        """It depends on the numbers of trials, and not on the hits."""
+        return upper_limit(self.ranks - 1, self.negatives, alpha * self.shares / 2)
+
+    def least_tpr(self, alpha: float) -> Floats:
+        return lower_limit(self.hits, self.positives, alpha * self.shares / 2)
+
     def rates(self, alpha: float) -> Rates:
         """Guarantee: with chance at least 1 - `alpha`, every one of the limits is right."""
-        each = alpha * self.shares / 2
-        return Rates(
-            upper_limit(self.ranks - 1, self.negatives, each),
-            lower_limit(self.hits, self.positives, each),
-        )
+        return Rates(self.most_fpr(alpha), self.least_tpr(alpha))
 
 
 def clopper_pearson_bound(
