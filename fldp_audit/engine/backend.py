@@ -15,11 +15,14 @@ from fldp_audit.engine.sampling import Batch
 OutputGradient = Callable[[Tensor, Tensor], Tensor]
 
 _CLIP_MARGIN = 1 - 1e-5  # float32 norms are off by far less than this
+_FEW_CLASSES = 8
 
 
 def cross_entropy_gradient(logits: Tensor, labels: Tensor) -> Tensor:
-    one_hot_rows = torch.eye(logits.shape[-1], device=logits.device)
-    return logits.softmax(dim=-1) - torch.embedding(one_hot_rows, labels)
+    one_hot = torch.embedding(torch.eye(logits.shape[-1], device=logits.device), labels)
+    if logits.ndim > 2 and logits.shape[-1] < _FEW_CLASSES:  # torch is slow along a short last axis
+        return one_hot.neg() + logits.mT.softmax(dim=-2).mT
+    return logits.softmax(dim=-1) - one_hot
 
 
 def clip_factors(squared_norms: Tensor, clip_norm: float) -> Tensor:

@@ -23,9 +23,12 @@ class Cohort:
     sample_rates: NDArray[np.float64]
     noise_multipliers: NDArray[np.float64]
     steps: Indices
-    _stacks: dict[tuple[int, int], list[tuple[Indices, "Cohort"]]] = field(
+    # None is this cohort itself, which a reference would keep alive until the next collection.
+    _stacks: dict[tuple[int, int], list[tuple[Indices, "Cohort | None"]]] = field(
         default_factory=dict, init=False, repr=False
     )
+    # Some records and these units' rows of them, which sampling keeps between rounds. No draw is in it.
+    gathered: list[Any] = field(default_factory=list, init=False, repr=False)
 
     @classmethod
     def of(
@@ -69,6 +72,22 @@ class Cohort:
         return self.sizes * self.sample_rates
 
     @cached_property
+    def batch_sizes_in_float32(self) -> NDArray[np.float32]:
+        return self.batch_sizes.astype(np.float32)
+
+    @cached_property
+    def units_a_step(self) -> float:
+        return float(self.batch_sizes.sum())
+
+    @cached_property
+    def step_range(self) -> tuple[int, int]:
+        return int(self.steps.min()), int(self.steps.max())
+
+    @cached_property
+    def always_drawn(self) -> bool:
+        return bool((self.sample_rates == 1).all())
+
+    @cached_property
     def mostly_drawn(self) -> bool:
         """Whether it is cheaper to compute every record and mask than to gather those drawn."""
         return bool(self.sizes.max() <= 4 + 2 * self.batch_sizes.max())
@@ -101,4 +120,6 @@ class Cohort:
                     order, [max(int(_STACK_VALUES / values[order[:64]].max()), 1)]
                 )
                 stacks.append((models, self[models]))
-        return self._stacks[parameters, input_size]
+            if len(stacks) == 1 and (np.diff(stacks[0][0]) == 1).all():
+                stacks[0] = stacks[0][0], None
+        return [(models, own or self) for models, own in self._stacks[parameters, input_size]]

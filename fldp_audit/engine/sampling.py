@@ -111,10 +111,8 @@ def _in_blocks(steps: int, values_a_step: float) -> list[int]:
     return [min(at_once, steps - done) for done in range(0, steps, at_once)]
 
 
-def masked_batches(
-    records: Records, units: Indices, rates: NDArray[np.float64], steps: int, random: SecureRandom
-) -> Iterator[Draw]:
-    """Batches that hold each model's row of `units` whole (-1 pads); coins set the shares."""
+def _everyone(records: Records, units: Indices) -> Draw:
+    """All of each model's row of `units` (-1 pads). Its shares are (models, units, rows of a unit)."""
     real = units >= 0
     if records.people is None:
         rows = torch.from_numpy(np.where(real, units, units[:, :1])).to(records.features.device)
@@ -125,8 +123,22 @@ def masked_batches(
             units[real], np.arange(counts.max()) < counts[:, :, None], units[:, 0]
         )
     rows = rows.flatten(1)
-    features, labels = records.take(rows)
-    if (rates == 1).all():
+    return Draw(Batch(*records.take(rows), shares), rows)
+
+
+def masked_batches(
+    records: Records, cohort: Cohort, steps: int, random: SecureRandom
+) -> Iterator[Draw]:
+    """Batches that hold all of each model's units; coins set the shares."""
+    units, rates = cohort.padded_units, cohort.sample_rates
+    if cohort.gathered and cohort.gathered[0] is records:
+        everyone = cohort.gathered[1]
+    else:
+        everyone = _everyone(records, units)
+        if math.prod(records.features.shape[1:]) == 1:  # then it is no larger than the cohort
+            cohort.gathered[:] = records, everyone
+    (features, labels, shares), rows = everyone
+    if cohort.always_drawn:
         yield from [Draw(Batch(features, labels, shares.flatten(1)), rows)] * steps
         return
     for count in _in_blocks(steps, shares.numel()):

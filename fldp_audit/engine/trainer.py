@@ -60,12 +60,14 @@ def keep_freed_memory() -> None:
 
 
 def select(rows: Tensor, which: Indices) -> Tensor:
-    return rows.index_select(0, torch.from_numpy(which).to(rows.device))
+    """Torch gathers single values five times as fast from a vector as from a column."""
+    chosen = rows.squeeze(1).index_select(0, torch.from_numpy(which).to(rows.device))
+    return chosen.view(len(which), -1)
 
 
 def _noise(random: SecureRandom, out: Tensor, deviations: Tensor, steps: int) -> Iterator[Tensor]:
     """`out`, filled anew for each step with Gaussian noise of each row's deviation."""
-    if not deviations.any():
+    if not deviations.amax():
         yield from (out.zero_() for _ in range(steps))
     elif out.is_cpu and len(out) == 1 and out.numel() > _NOISE_AHEAD:
         for _ in range(steps):
@@ -142,9 +144,9 @@ class Trainer:
         self._idle[mode].append(backend)
 
     def _batches(self, records: Records, cohort: Cohort, random: SecureRandom) -> Iterator[Draw]:
-        steps = int(cohort.steps.max())
+        steps = cohort.step_range[1]
         if self.backend.stacks and cohort.mostly_drawn and records.most_rows <= _MASKED_ROWS:
-            return masked_batches(records, cohort.padded_units, cohort.sample_rates, steps, random)
+            return masked_batches(records, cohort, steps, random)
         return gathered_batches(records, cohort, steps, random)
 
     def _train_stack(
@@ -158,18 +160,18 @@ class Trainer:
     ) -> Tensor:
         """The updates. That of a single step is not a difference, which large weights would round."""
 
-        def column(values: NDArray[np.float64]) -> Tensor:
-            return torch.from_numpy(values.astype(np.float32)[:, None]).to(start.device)
+        def column(values: NDArray[np.floating]) -> Tensor:
+            return torch.from_numpy(np.asarray(values, np.float32)[:, None]).to(start.device)
 
-        random, fewest_steps = SecureRandom(), int(cohort.steps.min())
-        is_one_step = cohort.steps.max() == 1
+        random, (fewest_steps, most_steps) = SecureRandom(), cohort.step_range
+        is_one_step = most_steps == 1
         weights = start.expand(len(cohort), -1).clone(memory_format=torch.contiguous_format)
         velocity = torch.zeros_like(weights) if recipe.momentum or recipe.is_adam else None
         square = torch.zeros_like(weights) if recipe.is_adam else None
-        batch_sizes = column(cohort.batch_sizes)
-        step_sizes = column(-recipe.learning_rate / cohort.batch_sizes)
+        batch_sizes = column(cohort.batch_sizes_in_float32)
+        step_sizes = column(-recipe.learning_rate / cohort.batch_sizes_in_float32)
         deviations = column(cohort.noise_multipliers * (recipe.clip_norm or 0))
-        noise = _noise(random, torch.empty_like(weights), deviations, int(cohort.steps.max()))
+        noise = _noise(random, torch.empty_like(weights), deviations, most_steps)
         with self._borrowed("training") as backend, torch.inference_mode(backend.stacks):
             for step, (total, (batch, rows)) in enumerate(
                 zip(noise, self._batches(records, cohort, random), strict=True)
@@ -219,14 +221,14 @@ class Trainer:
 
         def work(stack: tuple[Indices, Cohort]) -> tuple[Indices, Tensor]:
             models, own = stack
-            own_start = start if start.ndim == 1 else select(start, models)
+            own_start = start if start.ndim == 1 or own is cohort else select(start, models)
             return models, self._train_stack(own_start, records, own, recipe, models, observer)
 
         # A model that cannot be stacked counts as too large for any stack.
         parameters = self.layout.size if self.backend.stacks else sys.maxsize
         stacks = cohort.stacks(parameters, math.prod(self.input_shape))
         if self.backend.stacks and start.is_cpu:  # where its dropout is the secure generator's
-            small = self.layout.size * cohort.batch_sizes.sum() < _SMALL_WORK
+            small = self.layout.size * cohort.units_a_step < _SMALL_WORK
             yield from on_all_cores(work, stacks, small=small)
             return
         # The model may draw from the global generators. If its draws were known, one record's presence

@@ -1,6 +1,7 @@
 """What clients do in a round. The real run, its shadows and the audit's twins all go through here."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -45,7 +46,8 @@ class LocalTraining:
         def by_client(own: StepObserver | None) -> StepObserver | None:
             return own and (lambda step: own(Step(clients[step.models], *step[1:])))
 
-        noise_stds = self.plan.update_noise_stds[clients]
+        stds = self.plan.update_noise_stds
+        noise_stds = stds.take(clients) if len(stds) > 1 else np.broadcast_to(stds, clients.shape)
         return self.plan.mechanism.updates(
             self.trainer,
             self.records,
@@ -57,6 +59,24 @@ class LocalTraining:
         )
 
 
+class _Group(NamedTuple):
+    """Models whose updates come together."""
+
+    federations: Indices
+    clients: Indices
+    weights: Tensor  # in the sum
+    is_consecutive: bool  # whether the federations are
+
+    def add(self, updates: Tensor, total: Tensor) -> None:
+        """To each one's federation. A slice is quicker than indices, and a vector than a column."""
+        weights = self.weights.to(total.device)
+        if self.is_consecutive:
+            total[self.federations[0] :][: len(updates)].addcmul_(updates, weights)
+        else:
+            places = torch.from_numpy(self.federations).to(total.device)
+            total.squeeze(1).index_add_(0, places, (updates * weights).squeeze(1))
+
+
 class StackedClients:
     """The given clients of one or more federations, side by side. `holdings` lists each one's in turn."""
 
@@ -66,6 +86,13 @@ class StackedClients:
         self._client_of = np.asarray(clients, np.int64)[place]
         self._cohort = training.cohort(holdings, self._client_of)
         self._weights = self._plan.client_weights.astype(np.float32)
+        # While all take part, each round has the same groups. They are known by their first models.
+        self._groups: dict[int, _Group] = {}
+
+    def _group(self, federations: Indices, clients: Indices, models: Indices) -> _Group:
+        weights, places = (self._weights[clients[models]], federations[models])
+        is_consecutive = bool((np.diff(places) == 1).all())
+        return _Group(places, clients[models], torch.from_numpy(weights[:, None]), is_consecutive)
 
     def _taking_part(self, index: int) -> Indices | slice:
         if (rate := self._plan.client_sample_rate) < 1:
@@ -91,18 +118,21 @@ class StackedClients:
         federations, clients = self._federation_of[chosen], self._client_of[chosen]
         if not len(clients):
             return total
-        start = weights[0] if len(weights) == 1 else select(weights, federations)
+        is_one_each = isinstance(chosen, slice) and len(clients) == len(weights)
+        start = weights[0] if len(weights) == 1 else weights
+        if start.ndim > 1 and not is_one_each:
+            start = select(weights, federations)
         cohort = self._cohort if isinstance(chosen, slice) else self._cohort[chosen]
         for models, updates in self._training.updates(
             start, cohort, clients, observer, batch_observer
         ):
+            known = self._groups if isinstance(chosen, slice) else {}
+            if (first := int(models[0])) not in known:
+                known[first] = self._group(federations, clients, models)
+            group = known[first]
             if listener:
-                listener(index, federations[models], clients[models], updates)
-            scale, place = (
-                torch.from_numpy(each).to(total.device)
-                for each in (self._weights[clients[models]], federations[models])
-            )
-            total.index_add_(0, place, updates * scale[:, None])
+                listener(index, group.federations, group.clients, updates)
+            group.add(updates, total)
         return total
 
 
