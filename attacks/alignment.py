@@ -43,6 +43,12 @@ class Aligner:
         self, trainer: Predictor, features: Tensor, labels: Tensor, clip_norm: float | None
     ) -> None:
         self._model, self._layout = deepcopy(trainer.model).eval(), trainer.layout
+        # A record on which the model fails has no gradient, and another takes its place in the batch.
+        weights = self._layout.weights_of(self._model)[None]
+        self._works = ~trainer.predict(weights, features)[0].isnan().any(dim=1)
+        if not self._works.all():
+            features = features.clone()
+            features[~self._works] = features[self._works.int().argmax()].clone()
         self._features, self._labels, self._clip_norm = features, labels, clip_norm
         self._output_gradient = trainer.output_gradient
         self._inputs: dict[str, _Rotated] = {}
@@ -51,7 +57,8 @@ class Aligner:
             prefix = f"{name}." if name else ""
             if type(layer) is nn.Linear and f"{prefix}weight" in self._layout.shapes:
                 layer.register_forward_hook(
-                    lambda _, inputs, output, prefix=prefix: self._note(prefix, inputs[0], output)
+                    lambda _, inputs, output, prefix=prefix: self._note(prefix, inputs[0], output),
+                    prepend=True,  # before any hook that reshapes the whole model's outputs
                 )
 
     def _note(self, prefix: str, inputs: Tensor, output: Tensor) -> None:
@@ -62,9 +69,8 @@ class Aligner:
         """Each layer's inputs and output gradients, whose outer product is a record's gradient."""
         self._layout.load(self._model, weights)
         found: dict[str, list[tuple[Tensor, Tensor]]] = {}
-        for features, labels in zip(
-            self._features.split(_ROWS_AT_ONCE), self._labels.split(_ROWS_AT_ONCE), strict=True
-        ):
+        rows = self._features, self._labels, self._works
+        for features, labels, works in zip(*(e.split(_ROWS_AT_ONCE) for e in rows), strict=True):
             self._calls = {}
             logits = self._model(features.clone())
             calls = {
@@ -73,7 +79,7 @@ class Aligner:
                 if len(each) == 1 and len(each[0][0]) == len(labels)
             }
             if calls:
-                seeds = self._output_gradient(logits.detach(), labels)
+                seeds = self._output_gradient(logits.detach(), labels) * works[:, None]
                 gradients = torch.autograd.grad(
                     logits, [edge for _, edge in calls.values()], seeds, allow_unused=True
                 )

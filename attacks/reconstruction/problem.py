@@ -94,7 +94,9 @@ class Problem:
         """Each record's gradient with respect to that layer's outputs."""
         edges: list[GradientEdge] = []
         own = self.loaded.get_submodule(layer.name.rpartition(".")[0])
-        with own.register_forward_hook(lambda *call: edges.append(get_gradient_edge(call[2]))):
+        with own.register_forward_hook(
+            lambda *call: edges.append(get_gradient_edge(call[2])), prepend=True
+        ):
             outputs = self.outputs(records)
         return torch.autograd.grad(
             outputs, edges, self.task.output_gradient(outputs.detach(), labels)

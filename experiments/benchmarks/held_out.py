@@ -140,15 +140,15 @@ def lora(_: Shape, classes: int) -> nn.Module:
 
 
 HELD_OUT = {
-    "vgg": Workload(vgg, (3, 32, 32), 3, batch_size=64),
-    "conv3d": Workload(conv3d, (1, 16, 16, 16), 3, batch_size=32),
-    "tcn": Workload(tcn, (12, 96), 8, batch_size=64),
-    "text-cnn": Workload(text_cnn, (64,), 10, sentences, 64),
-    "bilstm": Workload(bilstm, (24, 12), 3, batch_size=64),
-    "rnn": Workload(rnn, (30, 10), 16, batch_size=64),
-    "gru-attention": Workload(gru_attention, (24,), 6, sentences, 64),
-    "vit": Workload(vit, (1, 28, 28), 4, batch_size=64),
-    "dense-resnet": Workload(dense_resnet, (60,), 24),
-    "code-bag": Workload(code_bag, (40,), 30, sentences),
-    "lora": Workload(lora, (32,), 6, sentences, 64),
+    "vgg": Workload(vgg, (3, 32, 32), 2, batch_size=64),
+    "conv3d": Workload(conv3d, (1, 16, 16, 16), 2, batch_size=32),
+    "tcn": Workload(tcn, (12, 96), 4, batch_size=64),
+    "text-cnn": Workload(text_cnn, (64,), 5, sentences, 64),
+    "bilstm": Workload(bilstm, (24, 12), 2, batch_size=64),
+    "rnn": Workload(rnn, (30, 10), 8, batch_size=64),
+    "gru-attention": Workload(gru_attention, (24,), 3, sentences, 64),
+    "vit": Workload(vit, (1, 28, 28), 2, batch_size=64),
+    "dense-resnet": Workload(dense_resnet, (60,), 12),
+    "code-bag": Workload(code_bag, (40,), 15, sentences),
+    "lora": Workload(lora, (32,), 3, sentences, 64),
 }

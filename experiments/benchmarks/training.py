@@ -1,5 +1,6 @@
 """Private training beside Opacus's faster mode, and beside plain PyTorch without privacy."""
 
+import math
 import tempfile
 import time
 from collections.abc import Callable
@@ -28,6 +29,7 @@ from fldp_audit.sites.local_training import LocalTraining, Replicas
 _MODELS = TUNED_ON | HELD_OUT
 _MODES = "hooks", "ghost"
 _HOPELESS = 1.5  # a mode that is so much slower in its first round does not run again
+_SECONDS_OF_A_RUN = 3.0  # about, so that the witness has its usual share
 _TEST_ROWS = 200
 _LEARNING_RATE = 0.01
 
@@ -37,7 +39,7 @@ class _Job:
     workload: Workload
     clients: int = 4
     rows: int = 1000  # of a client
-    rounds: int = 4  # that are timed in each of our runs
+    most_rounds: int = 12  # that are timed in each of our runs
     runs: int = 3
     federations: int | None = None  # side by side, as for shadow models, and not a whole run
     device: str = "cpu"
@@ -57,14 +59,14 @@ class _Contestants:
         model, device = self._workload.factory(self._workload.shape, CLASSES), self._job.device
         return model.to(device), self._features.to(device), self._labels.to(device)
 
-    def whole_run(self) -> float:
+    def whole_run(self, rounds: int) -> float:
         """With the witness, the ledger and the checkpoints. The first round is left out."""
         job, times = self._job, {}
 
         def note(stage: str, done: float, total: float, words: str) -> None:
             times[stage, done] = time.perf_counter()
 
-        options: dict[str, Any] = {"device": job.device, "rounds": job.rounds + 1}
+        options: dict[str, Any] = {"device": job.device, "rounds": rounds + 1}
         with tempfile.TemporaryDirectory() as folder:
             api.train(
                 data=(self._features.numpy(), self._labels.numpy()),
@@ -81,7 +83,7 @@ class _Contestants:
                 progress=note,
                 **options,
             )
-        return (times["Training", job.rounds + 1] - times["Training", 1]) / job.rounds
+        return (times["Training", rounds + 1] - times["Training", 1]) / rounds
 
     def replicas(self) -> Callable[[], float]:
         job, workload, (model, features, labels) = self._job, self._workload, self._on_device()
@@ -140,7 +142,10 @@ def _race(job: _Job) -> Result:
         for mode, run in runners.items()
         if mode == "plain" or first[mode] < _HOPELESS * fastest
     }
-    runners["ours"] = contestants.replicas() if job.federations else contestants.whole_run
+    rounds = min(math.ceil(_SECONDS_OF_A_RUN / first["plain"]), job.most_rounds)
+    runners["ours"] = (
+        contestants.replicas() if job.federations else partial(contestants.whole_run, rounds)
+    )
     runs = [{name: run() for name, run in runners.items()} for _ in range(job.runs)]
     return {"seconds": {name: median(run[name] for run in runs) for name in runners}, "runs": runs}
 
@@ -206,7 +211,9 @@ def _parts(quick: bool) -> dict[str, Callable[[], Result]]:
     jobs["256-shadow-models"] = _Job(logreg(30, 10, 32), clients=10, rows=100, federations=256)
     if quick:
         jobs = {
-            name: replace(job, workload=replace(job.workload, steps=1), clients=2, rounds=1, runs=1)
+            name: replace(
+                job, workload=replace(job.workload, steps=1), clients=2, most_rounds=1, runs=1
+            )
             for name, job in jobs.items()
         }
     if torch.cuda.is_available():

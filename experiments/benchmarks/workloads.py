@@ -174,14 +174,14 @@ class Workload:
 _IMAGE = 1, 28, 28
 TUNED_ON = {
     "cnn": Workload(BUILT_IN["cnn"], _IMAGE, 2),
-    "small-cnn": Workload(BUILT_IN["small-cnn"], _IMAGE, 12),
-    "lenet": Workload(lenet, _IMAGE, 12),
+    "small-cnn": Workload(BUILT_IN["small-cnn"], _IMAGE, 6),
+    "lenet": Workload(lenet, _IMAGE, 6),
     "resnet": Workload(resnet, (3, 32, 32), 2),
-    "conv1d": Workload(conv1d, (8, 256), 6),
-    "mlp": Workload(BUILT_IN["mlp"], _IMAGE, 60),
-    "dense": Workload(dense, (100,), 40),
-    "gru": Workload(Gru, (12,), 30, sentences, 64),
-    "packed-lstm": Workload(PackedLstm, (32,), 12, sentences, 64),
-    "transformer": Workload(Transformer, (32,), 3, sentences),
-    "bert": Workload(Bert, (12,), 8, sentences, 64),
+    "conv1d": Workload(conv1d, (8, 256), 3),
+    "mlp": Workload(BUILT_IN["mlp"], _IMAGE, 30),
+    "dense": Workload(dense, (100,), 20),
+    "gru": Workload(Gru, (12,), 15, sentences, 64),
+    "packed-lstm": Workload(PackedLstm, (32,), 6, sentences, 64),
+    "transformer": Workload(Transformer, (32,), 2, sentences),
+    "bert": Workload(Bert, (12,), 4, sentences, 64),
 }

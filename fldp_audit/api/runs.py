@@ -21,6 +21,7 @@ from fldp_audit.api.upgrading import opened_for_writing, rewrite_reports
 from fldp_audit.common.errors import Refusal
 from fldp_audit.common.progress import Progress, quiet
 from fldp_audit.data.dataset import Dataset
+from fldp_audit.engine.workers import require_dask
 from fldp_audit.findings import Audit
 from fldp_audit.models import Factory
 from fldp_audit.models.architecture import Architecture
@@ -56,6 +57,8 @@ def _guarantees(ledger: Ledger, simulation: Simulation | None) -> list[Guarantee
 def vet_audit(options: AuditOptions, dataset: Dataset | None) -> None:
     from fldp_audit.auditing.referee import Referee  # slow to import, and `train` does without
 
+    if options.scheduler:
+        require_dask()
     Referee(options, dataset)
 
 

@@ -22,6 +22,7 @@ from fldp_audit.sites.local_training import LocalTraining, Replicas
 
 _MOST_CLIENTS = 16
 _NOISE_VALUES = 400_000
+_MOST_STEPS_ALONE = 400
 _MOST_VALUES = 20_000_000
 _ROUND_OFF = 1e-3
 _CLIPPED_UNITS = 32
@@ -57,6 +58,9 @@ def _noise_draws(plan: Plan, trainer: Trainer, records: Records) -> Tensor:
     """(sources, rounds, parameters): each client's or the server's noise over its planned deviation."""
     size = trainer.layout.size
     copies = math.ceil(_NOISE_VALUES / size / len(plan.clients) / 2)
+    if not trainer.backend.stacks:  # then each step of each copy takes a millisecond or more
+        steps = 2 * sum(client.steps for client in plan.clients)
+        copies = min(copies, math.ceil(_MOST_STEPS_ALONE / steps))
     training = LocalTraining(plan, trainer.with_loss(_no_gradient), records)
     replicas = Replicas(training, np.zeros((copies * len(plan.clients), 1), np.int64))
     start = trainer.layout.weights_of(trainer.model).expand(copies, -1)

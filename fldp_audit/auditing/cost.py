@@ -10,9 +10,9 @@ from typing import Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from fldp_audit.engine import Trainer
+from fldp_audit.engine.calls import tensors_in
 from fldp_audit.engine.one_model import RecordByRecord
 from fldp_audit.engine.probes import probe_features
 from fldp_audit.privacy.plan import Plan
@@ -20,7 +20,7 @@ from fldp_audit.privacy.plan import Plan
 A_ROUND, A_STEP = 2.5e-4, 8e-5  # of a whole stack of models
 A_NOISE_VALUE = 6e-9
 _A_PRODUCT, _AN_ACTIVATION, _A_RECORD = 5e-11, 1.5e-9, 6e-8
-_A_STEP_ALONE, _A_RECORD_ALONE = 1e-3, 5e-4
+_A_STEP_ALONE, _A_LAYER, _A_RECORD_ALONE = 1e-3, 1.5e-4, 5e-4
 _SLOWER_WITHOUT_RULES = 4
 _PREDICTIONS_A_STEP = 3
 
@@ -31,7 +31,7 @@ def _a_record(trainer: Trainer) -> float:
 
     def count(layer: nn.Module, _: object, output: object) -> None:
         nonlocal seconds
-        first = next((e for e in tree_leaves(output) if isinstance(e, Tensor)), Tensor())
+        first = next(iter(tensors_in([output], [])), Tensor())
         weights = [each for each in layer.parameters(recurse=False) if each.numel()]
         products = sum(
             each.numel() * max(first.numel() // len(each), 1) for each in weights if each.ndim > 1
@@ -59,11 +59,14 @@ class Cost:
 
     @classmethod
     def of(cls, trainer: Trainer) -> Self:
-        backend, fast = trainer.backend, _a_record(trainer)
-        a_record = fast if backend is not RecordByRecord else fast * _SLOWER_WITHOUT_RULES
-        a_step = A_NOISE_VALUE * trainer.layout.size + (0 if backend.stacks else _A_STEP_ALONE)
-        a_record += _A_RECORD_ALONE * (backend is RecordByRecord)
-        return cls(fast / _PREDICTIONS_A_STEP, a_record, a_step)
+        a_record, a_step = _a_record(trainer), A_NOISE_VALUE * trainer.layout.size
+        a_prediction = a_record / _PREDICTIONS_A_STEP
+        if not trainer.backend.stacks:
+            a_step += _A_STEP_ALONE + _A_LAYER * len(list(trainer.model.modules()))
+        if trainer.backend is RecordByRecord:
+            a_record = a_record * _SLOWER_WITHOUT_RULES + _A_RECORD_ALONE
+            a_prediction = a_record / _PREDICTIONS_A_STEP
+        return cls(a_prediction, a_record, a_step)
 
     def of_training(self, plan: Plan, steps: list[int], rows: list[float]) -> float:
         """Each client has that many steps a round, and rows in a batch."""

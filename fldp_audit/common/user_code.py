@@ -10,6 +10,7 @@ from typing import Any
 
 from fldp_audit.common.errors import Refusal
 
+USERS_MODULES = "_fldp_audit_user_"  # how their names begin; no other process can import one
 _module_numbers = count()
 
 
@@ -25,7 +26,7 @@ def locate(reference: str) -> tuple[Path, str]:
 def load_function(reference: str) -> Callable[..., Any]:
     """Run the file, which may import its neighbours as a script could, and return the function."""
     path, name = locate(reference)
-    spec = importlib.util.spec_from_file_location(f"_fldp_audit_user_{next(_module_numbers)}", path)
+    spec = importlib.util.spec_from_file_location(f"{USERS_MODULES}{next(_module_numbers)}", path)
     assert spec
     assert spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -14,15 +14,15 @@ import torch
 from distributed import Client, KilledWorker, Scheduler, SchedulerPlugin, WorkerPlugin, get_worker
 
 from fldp_audit.common.errors import Failure, Refusal
+from fldp_audit.common.user_code import USERS_MODULES
 from fldp_audit.engine.workers import Job, Result, Shared, Workers
 
 _CONNECT_SECONDS, _FIRST_WORKER_SECONDS = 10, 60
-_USERS_MODULES = "_fldp_audit_user_"  # what `load_function` names them; no worker can import one
 
 
 def _with_users_code(value: Shared) -> Callable[[], Shared]:
     """Dask sends a closure by cloudpickle, which can take along the classes of a user's file."""
-    for name in [each for each in sys.modules if each.startswith(_USERS_MODULES)]:
+    for name in [each for each in sys.modules if each.startswith(USERS_MODULES)]:
         cloudpickle.register_pickle_by_value(sys.modules[name])
     return lambda: value
 

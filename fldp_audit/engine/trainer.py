@@ -249,7 +249,7 @@ class Trainer:
         kind = self.backend if issubclass(self.backend, OneModelBackend) else Batched
         return self._new_backend(kind, "without dropout").gradient_norms(weights, features, labels)
 
-    def predict(self, weights: Tensor, features: Tensor, *, alone: bool = False) -> Tensor:
+    def predict(self, weights: Tensor, features: Tensor) -> Tensor:
         """The outputs (models, records, outputs) of each row of `weights` on the same records.
 
         Guarantee: no record affects another's outputs. They are NaN where the model fails.

@@ -50,13 +50,17 @@ class Workers:
         return map(work, jobs) if fills_cores else on_all_cores(work, list(jobs))
 
 
+def require_dask() -> None:
+    if not find_spec("distributed"):
+        raise Refusal("--scheduler needs Dask. Install fldp-audit with its 'cluster' extra.")
+
+
 @contextmanager
 def workers_at(scheduler: str | None) -> Iterator[Workers]:
     if scheduler is None:
         yield Workers()
         return
-    if not find_spec("distributed"):
-        raise Refusal("--scheduler needs Dask. Install fldp-audit with its 'cluster' extra.")
+    require_dask()
     from fldp_audit.engine.cluster import cluster_at
 
     with cluster_at(scheduler) as cluster:

@@ -1,6 +1,5 @@
 """The user's model as the attacks need it. It is never trained privately, so no layer is refused."""
 
-import inspect
 from collections.abc import Callable
 from copy import deepcopy
 from pathlib import Path
@@ -15,6 +14,7 @@ from fldp_audit.engine.outputs import as_logits
 from fldp_audit.external.labels import Labels
 from fldp_audit.external.weights import load_weights
 from fldp_audit.models import build_model, get_factory
+from fldp_audit.models.building import with_optional_arguments
 from fldp_audit.schema import Classification, Task
 
 Source = nn.Module | Callable[..., nn.Module] | str
@@ -23,14 +23,6 @@ Kind = Literal["logits", "probabilities", "numbers"]
 _VALUES_AT_ONCE = 1 << 17
 _ROWS_PROBED = 512
 _LEAST_CHANCE = 1e-30
-
-
-def _takes_nothing(factory: Callable[..., nn.Module]) -> bool:
-    try:
-        inspect.signature(factory).bind()
-    except (TypeError, ValueError):
-        return False
-    return True
 
 
 def _own_copy(model: nn.Module) -> nn.Module:
@@ -56,9 +48,8 @@ def load_model(
     elif weights is None:
         raise Refusal("A model that is built anew needs its trained weights. Give `weights`.")
     else:
-        factory = get_factory(source)
-        call = (lambda *_: factory()) if _takes_nothing(factory) else factory  # type: ignore[call-arg]
-        model = build_model(call, input_shape, outputs, seed=0)
+        factory = with_optional_arguments(get_factory(source))
+        model = build_model(factory, input_shape, outputs, seed=0)
     model = model.cpu().float().eval()
     if weights is not None:
         load_weights(model, weights)

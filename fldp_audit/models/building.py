@@ -1,6 +1,7 @@
 """Models by name, from a user's file, or from a factory function."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 
 from torch import Tensor, nn
 
@@ -20,6 +21,15 @@ def get_factory(model: str | Factory) -> Factory:
     if ".py" in model or ":" in model:
         return load_function(model)
     raise unknown("model", model, [*BUILT_IN, "FILE.py:FACTORY"])
+
+
+def with_optional_arguments(factory: Callable[..., nn.Module]) -> Factory:
+    """For code from elsewhere, whose factory is called without arguments if it can be."""
+    try:
+        inspect.signature(factory).bind()
+    except (TypeError, ValueError):
+        return factory
+    return lambda *_: factory()
 
 
 def build_model(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from scipy import special
-from torch import nn
+from torch import Tensor, nn
 
 from fldp_audit.common.arrays import Floats
 from fldp_audit.common.errors import Refusal
@@ -15,6 +15,8 @@ from fldp_audit.common.progress import Progress, quiet
 from fldp_audit.data.dataset import IMAGES, Categories, Dataset
 from fldp_audit.data.embedding import with_encoders
 from fldp_audit.data.encoding import encode, slots_of
+from fldp_audit.engine.copies import copy_of
+from fldp_audit.engine.probes import device_of, give_output_rows
 from fldp_audit.prediction.new_records import NewRecords, read_new
 from fldp_audit.privacy.defaults import LINEAR_MODELS
 from fldp_audit.schema import Classification, Codes, Regression, Survival
@@ -39,6 +41,20 @@ def names_of_categories(dataset: Dataset, codes: Codes) -> Names:
                 own = names.setdefault(code.name, {}).setdefault(int(slot), [])
                 own += ["missing" if value < 0 else column.names[value]] * (len(own) < _MOST_NAMES)
     return names
+
+
+@torch.no_grad()
+def _outputs(model: nn.Module, features: Tensor, first: int) -> Tensor:
+    """`first` is the number of records before these."""
+    try:
+        outputs: Tensor = model(features.to(device_of(model), copy=True))
+    except Exception as failure:
+        if len(features) == 1:
+            raise Refusal(f"The model fails on record {first + 1:,}: {failure!r}") from failure
+        half = len(features) // 2
+        before = _outputs(model, features[:half], first)
+        return torch.cat((before, _outputs(model, features[half:], first + half)))
+    return outputs.cpu()
 
 
 class Released:
@@ -71,17 +87,13 @@ class Released:
     def outputs(self, dataset: Dataset, progress: Progress = quiet) -> Floats:
         for embedded in dataset.embedded.values():
             embedded.progress = progress
-        features, device = (
-            torch.from_numpy(encode(dataset, self.encoding)),
-            next(self.module.parameters()).device,
-        )
-        with torch.no_grad():
-            chunks = features.split(max(_VALUES_AT_ONCE // features[0].numel(), 1))
-            return (
-                torch.cat([self.module.eval()(each.to(device)).cpu() for each in chunks])
-                .double()
-                .numpy()
-            )
+        features = torch.from_numpy(encode(dataset, self.encoding))
+        model = copy_of(self.module).eval()
+        give_output_rows(model, tuple(features.shape[1:]), self.schema.task.outputs)
+        at_once = max(_VALUES_AT_ONCE // features[0].numel(), 1)
+        starts = range(0, len(features), at_once)
+        chunks = (_outputs(model, features[first : first + at_once], first) for first in starts)
+        return torch.cat(list(chunks)).double().numpy()
 
     def predictions(self, outputs: Floats) -> dict[str, np.ndarray]:
         """By the name of each column of `predict`."""

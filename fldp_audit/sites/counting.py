@@ -67,7 +67,7 @@ def exact_counts(
             on_outputs(norms.copy())
         return np.array([weights @ np.where(norms <= (request.clip_norm or 0), 1, -1)])
     features, labels = records.take(places)
-    outputs = trainer.predict(model, features, alone=True)[0]
+    outputs = trainer.predict(model, features)[0]
     if on_outputs:
         on_outputs(outputs.cpu().numpy().copy())
     return Breakdown(schema, request.encoding, plan.detail).counts(

@@ -1,7 +1,6 @@
 """Canaries for a model that is not ours: inputs whose gradients are as far apart as they come."""
 
 import copy
-import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -13,7 +12,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from fldp_audit.common.errors import Refusal
 from fldp_audit.engine.outputs import as_logits
-from fldp_audit.models.building import build_model, get_factory
+from fldp_audit.models.building import build_model, get_factory, with_optional_arguments
 from fldp_audit.verification.directions import GAIN, Aims, Directions
 from fldp_audit.verification.probe import GatedLayers, Probe
 from fldp_audit.verification.rig import leading_shape
@@ -32,10 +31,7 @@ def built(model: Model, rows: Rows) -> nn.Module:
     """A factory takes the input shape and the number of outputs, or nothing."""
     if isinstance(model, nn.Module):
         return copy.deepcopy(model)
-    factory: Any = get_factory(model)
-    parameters = inspect.signature(factory).parameters.values()
-    needed = [e for e in parameters if e.default is e.empty and e.kind is not e.VAR_KEYWORD]
-    return build_model(factory if needed else lambda *_: factory(), rows.shape, rows.outputs[0], 0)
+    return build_model(with_optional_arguments(get_factory(model)), rows.shape, rows.outputs[0], 0)
 
 
 def input_shape(model: nn.Module) -> tuple[int, ...] | None:

@@ -94,12 +94,15 @@ def test_stored_statistics_are_released_as_they_came_and_the_scale_is_trained(tm
 
 
 @pytest.mark.parametrize("factory", [packed_gru, one_logit])
-def test_every_attack_copes_even_with_rows_on_which_the_model_fails(factory, tmp_path, caplog):
+def test_every_attack_copes_even_with_rows_on_which_the_model_fails(
+    factory, tmp_path, caplog, audit_work, coarse
+):
+    audit_work(1.0)
     x, y = sentences()
     x[::7] = 0
     run = fldp_audit.train(data=(x, y), model=factory, out=tmp_path / "run", **SMALL)
     assert ("count for nothing" in caplog.text) == (factory is packed_gru)
-    audit = fldp_audit.audit(run.folder, data=(x, y), model=factory, audit_seconds=0.5)
+    audit = fldp_audit.audit(run.folder, data=(x, y), model=factory)
     assert audit.verdict == "no-violation-found"
     assert "membership" in {finding.family for finding in audit.findings}
     if factory is packed_gru:
