@@ -45,7 +45,8 @@ def test_the_paper_keeps_its_results_and_resumes(cli, tmp_path, monkeypatch):
         ("mutations", ["fault-noise-short-at-large-sites"], "1 of 1"),
         ("validity", ["steinke-on-no-leak"], "of 5"),
         ("accounting-speed", ["epsilon-0", "by-round"], "geometric mean"),
-        ("training-speed", ["small-cnn"], "geometric mean"),
+        ("training-speed", ["dense"], "geometric mean"),
+        ("command-speed", ["epsilon"], "Median"),
     ],
 )
 def test_each_experiment_has_a_quick_form(cli, tmp_path, name, parts, words):

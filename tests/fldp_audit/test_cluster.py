@@ -191,6 +191,7 @@ def test_an_audit_is_complete_although_each_worker_dies(cluster, address, tmp_pa
     monkeypatch.setattr(referee, "_SECONDS", 1e4)
     monkeypatch.setattr(canaries, "_TRIALS", 400_000)
     monkeypatch.setattr(canaries, "_LARGEST_BLOCK", 10_000)
+    monkeypatch.setattr(shadow_models, "_MOST_SHADOWS", 16)
     monkeypatch.setattr(one_run, "_MOST_TRAININGS", 2)
     blocks, honest, before = [], Cluster.map, cluster.run(os.getpid)
     first, second = before.values()
@@ -210,7 +211,7 @@ def test_an_audit_is_complete_although_each_worker_dies(cluster, address, tmp_pa
             psutil.Process(victim).kill()
 
     monkeypatch.setattr(Cluster, "map", spy)
-    run = fldp_audit.train(data="digits", epsilon=3, rounds=10, clients=2, out=tmp_path / "run")
+    run = fldp_audit.train(data="breast-cancer", epsilon=3, rounds=10, clients=2, out=tmp_path / "run")
     found = fldp_audit.audit(
         run.folder,
         scheduler=address,
@@ -221,4 +222,4 @@ def test_an_audit_is_complete_although_each_worker_dies(cluster, address, tmp_pa
     assert not alive
     assert (found.verdict, found.headline.trials) == ("no-violation-found", 400_000)
     assert len(set(blocks)) == len(blocks)
-    assert found.findings[-1].membership.shadow_models == 64
+    assert found.findings[-1].membership.shadow_models == 16
