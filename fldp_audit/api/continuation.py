@@ -50,19 +50,18 @@ class Continuation:
 
     def schema(self, agreed: Schema, dataset: Dataset) -> Schema:
         encoding, task = self._encoding, self._schema.task
-        for name in sorted(dataset.columns.keys() ^ {code.name for code in encoding.columns}):
+        if unshared := sorted(dataset.columns.keys() ^ {code.name for code in encoding.columns}):
             raise Refusal(
-                f"Only one of the two runs has the column {name!r}. The model needs the same ones,"
-                " spelled alike."
+                f"Only one of the two runs has the column {unshared[0]!r}. The model needs the same"
+                " ones, spelled alike."
             )
         if agreed.record_shape != self._schema.record_shape:
             raise Refusal(
                 f"The records have shape {agreed.record_shape}, and in {self._folder}"
                 f" {self._schema.record_shape}."
             )
-        if agreed.task.type != task.type or getattr(agreed.task, "classes", ()) != getattr(
-            task, "classes", ()
-        ):
+        has_same_classes = getattr(agreed.task, "classes", ()) == getattr(task, "classes", ())
+        if agreed.task.type != task.type or not has_same_classes:
             raise Refusal(
                 f"The run in {self._folder} predicts {task.describe()}, and this one must too."
             )
@@ -107,10 +106,10 @@ class Continuation:
                 f"The run in {self._folder} was picked by private selection, and has no guarantee"
                 " against the sites."
             )
-        earlier, audit = (
-            Earlier(about.run_id, *ledger.as_gaussian(), is_public) if ledger.is_private else None,
-            self.shared.standing_audit(),
+        earlier = (
+            Earlier(about.run_id, *ledger.as_gaussian(), is_public) if ledger.is_private else None
         )
+        audit = self.shared.standing_audit()
         if earlier is None or (audit and audit.problems) or about.first_format == 1:
             cause = (
                 "has no guarantee"

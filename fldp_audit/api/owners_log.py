@@ -45,30 +45,17 @@ class OwnersLog:
 
     def begin(self, journal: Journal, encoding: Encoding) -> None:
         """Once the encoding is known, and before all else."""
-        folder, simulation, holdings, plan = (
-            self._folder,
-            self._simulation,
-            self._holdings,
-            self._plan,
-        )
+        holdings, plan = self._holdings, self._plan
         self._journal, self._encoding = journal, encoding
-        self._trainer, self._records = (
-            simulation.architecture.trainer(encoding),
-            holdings.records(encoding),
-        )
+        self._trainer = self._simulation.architecture.trainer(encoding)
+        self._records = holdings.records(encoding)
         self._test = torch.from_numpy(holdings.split.test).to(holdings.device)
-        self._sample = self._records.take(
-            self._test[
-                : min(
-                    _ROWS_SCORED_ON_THE_WAY,
-                    _VALUES_SCORED_ON_THE_WAY // self._records.features[0].numel() + 1,
-                )
-            ]
-        )
+        rows_that_fit = _VALUES_SCORED_ON_THE_WAY // self._records.features[0].numel() + 1
+        self._sample = self._records.take(self._test[: min(_ROWS_SCORED_ON_THE_WAY, rows_that_fit)])
         self._coverage = Coverage.within_limits(plan, self._trainer.layout.size)
         saved = journal.load("measurements")
         so_far = json.loads(saved[1]) if saved else {}
-        so_far["run_id"] = folder.shared.manifest.description.run_id
+        so_far["run_id"] = self._folder.shared.manifest.description.run_id
         self.measurements = serial.parse(
             Measurements, so_far | {"test_rows": len(self._test), "site_names": holdings.names}
         )
@@ -106,7 +93,7 @@ class OwnersLog:
             finished.number, finished.before[None], finished.averaged[None]
         )
         # A round that was answered before a crash has no updates to keep.
-        if not kept or not (len(kept[0].clients) or not self._coverage.most_clients):
+        if not kept or (self._coverage.most_clients and not len(kept[0].clients)):
             return
         if self._batches and finished.number in self._exhibited:
             write_exhibit(self._folder.private, Exhibit(kept[0], self._batches.draws))

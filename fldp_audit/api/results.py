@@ -35,9 +35,8 @@ class Run:
     plan: Plan = field(repr=False)
     released: Released = field(repr=False)
     federation: Federation | None = field(default=None, repr=False)  # None is a simulation
-    audit: Audit | None = field(
-        default=None, repr=False
-    )  # after `train`, only if there is a violation
+    # After `train`, there is an audit only if there is a violation.
+    audit: Audit | None = field(default=None, repr=False)
     report: Path | None = None
     confidential_report: Path | None = None
 

@@ -282,10 +282,10 @@ def audit(
     """
     from fldp_audit.api.auditing import audit_folder
 
-    for name in sorted(options.keys() - set(AuditOptions.names())):
-        raise Refusal(f"{flag(name)} is no option of an audit.")
+    if foreign := sorted(options.keys() - set(AuditOptions.names())):
+        raise Refusal(f"{flag(foreign[0])} is no option of an audit.")
     chosen, opened = Study.of(None, options).audit, opened_for_writing(folder)
-    opened.shared.read(OUTCOME)
+    opened.shared.read(OUTCOME)  # refuses an unfinished run before its data is loaded
     *_, architecture, simulation = _Opened.again(
         opened, progress, data=data, model=model, loss=loss
     )

@@ -57,16 +57,15 @@ def with_absolute_paths(study: Study) -> Study:
     paths, settings = {}, study.settings()
     if isinstance(study.data.data, str | Path) and not study.data.is_built_in:
         paths["data"] = str(Path(study.data.data).expanduser().resolve())
-    for name in (name for name in CODE if _is_in_file(settings[name])):
-        paths[name] = "{}:{}".format(*user_code.locate(settings[name]))
-    for name in (
-        name
-        for name in ("encoder", "start_from")
-        if settings[name] and Path(settings[name]).is_dir()
-    ):
-        paths[name] = str(Path(settings[name]).resolve())
-    for name in (name for name in ("cohort", "coordinator") if settings[name]):
-        paths[name] = str(Path(settings[name]).expanduser().resolve())
+    for name in CODE:
+        if _is_in_file(settings[name]):
+            paths[name] = "{}:{}".format(*user_code.locate(settings[name]))
+    for name in ("encoder", "start_from"):
+        if settings[name] and Path(settings[name]).is_dir():
+            paths[name] = str(Path(settings[name]).resolve())
+    for name in ("cohort", "coordinator"):
+        if settings[name]:
+            paths[name] = str(Path(settings[name]).expanduser().resolve())
     return Study.of(study, paths)
 
 
@@ -259,10 +258,8 @@ class Simulation:
     def encode_once(self, folder: RunFolder, progress: Progress) -> None:
         """Encoders then show their progress, and keep their features with the run."""
         for number, each in enumerate(self.holdings.dataset.embedded.values()):
-            each.cache, each.progress = (
-                folder.private.path / f"features-{number}.safetensors",
-                progress,
-            )
+            each.cache = folder.private.path / f"features-{number}.safetensors"
+            each.progress = progress
 
     def review(self) -> Review:
         """For the owner's eyes. People are sought unless the study says what it protects."""
@@ -287,13 +284,14 @@ class Simulation:
 
     def plan_without_privacy(self, private: Plan) -> Plan:
         """For comparison. A learning rate that was chosen for clipped gradients does not suit it."""
+        rounds = (
+            private.rounds if self.study.privacy.stop_at_epsilon else self.study.training.rounds
+        )
         return self.plan(
             no_privacy=True,
             clip_quantile=None,
             stop_at_epsilon=None,
-            rounds=private.rounds
-            if self.study.privacy.stop_at_epsilon
-            else self.study.training.rounds,
+            rounds=rounds,
             dropout_rate=0.0,
             learning_rate=None,
             server_learning_rate=None,

@@ -60,7 +60,8 @@ def _folders(out: Path, names: Iterable[str]) -> Iterator[Path]:
     existing = {path.name for path in out.glob("*")}
     taken = {name.lower() for name in existing}  # Windows and macOS ignore case
     for name in names:
-        short = f"{name[: _LONGEST_NAME - 13]}-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+        ending = f"-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+        short = name[: _LONGEST_NAME - len(ending)] + ending
         fits = len(name) <= _LONGEST_NAME and not name.endswith(".") and name.lower() not in taken
         chosen = name if name in existing or (fits and short not in existing) else short
         taken.add(chosen.lower())

@@ -85,11 +85,8 @@ def write_study_file(study: Study, path: Path) -> Review:
         values["data"] = _as_seen_from(path.parent, Path(study.data.data).expanduser())
         if isinstance(content, Cells):
             draft = Draft(content, study)
-            values, columns, review = (
-                values | draft.values(),
-                _columns(draft.kinds()),
-                draft.review(),
-            )
+            values |= draft.values()
+            columns, review = _columns(draft.kinds()), draft.review()
     disclosure = "\n".join(f'# {name} = "..."' for name in vars(Disclosure()))
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(

@@ -60,12 +60,8 @@ def model_name(model: object) -> str:
 
 def describe(study: Study) -> Description:
     flags = {each.name for part in TRAINING_PARTS for each in part.flags()}
-    flags -= {
-        "data",
-        "model",
-        "ignore_file",
-        "patience",
-    }  # an ignored file's name may be a patient's
+    # The name of an ignored file may be a patient's.
+    flags -= {"data", "model", "ignore_file", "patience"}
     # A switch that is off, or a list that is empty, has no form on the command line.
     shown = {k: v for k, v in study.given.items() if k in flags and v is not False and v != ()}
     # A path is cut to its last part, and a function in memory has no form on the command line.

@@ -10,8 +10,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import filelock
-
 from fldp_audit.accountants.selection import Selection
 from fldp_audit.api import training
 from fldp_audit.api.cohorts import refuse_unaffordable
@@ -21,6 +19,7 @@ from fldp_audit.api.simulation import Simulation, load_data, storable, with_abso
 from fldp_audit.common import serial
 from fldp_audit.common.atomic import PARTIAL
 from fldp_audit.common.errors import Failure, Refusal
+from fldp_audit.common.locking import locked
 from fldp_audit.common.progress import Progress
 from fldp_audit.data.dataset import Dataset
 from fldp_audit.federation.coordinator import Diverged
@@ -58,9 +57,10 @@ def is_tuning(out: Path) -> bool:
 
 
 def _refuse_options(first: Study, varied: Sequence[str]) -> None:
-    for name in sorted(set(varied) - _TUNABLE):
+    if fixed := sorted(set(varied) - _TUNABLE):
         raise Refusal(
-            f"Under one total ε, {flag(name)} cannot vary. Only the model, its training and its clipping can."
+            f"Under one total ε, {flag(fixed[0])} cannot vary. Only the model, its training and"
+            " its clipping can."
         )
     for name in ("epsilon", "noise_multiplier", "no_privacy", "start_from"):
         if first.given.get(name) not in (None, False):
@@ -151,10 +151,9 @@ class _Tuner:
             for name, each in scores[0].metrics.items()
             if not math.isnan(each.value)
         }
-        names = "auroc", schema.task.headline
-        return float(shared.standing_audit() is not None), *(
-            values.get(name, -math.inf) for name in names
-        )
+        is_violation = shared.standing_audit() is not None
+        metrics = (values.get(name, -math.inf) for name in ("auroc", schema.task.headline))
+        return float(is_violation), *metrics
 
     def best(self, trials: Trials) -> int:
         ranks = [self._rank(trials, number) for number in range(len(trials.settings))]
@@ -206,11 +205,8 @@ def tune(
         )
         out.mkdir(parents=True, exist_ok=True)
         private.path.mkdir(0o700, exist_ok=True)
-    try:
-        lock = filelock.FileLock(private.path / _LOCK, blocking=False).acquire()
-    except filelock.Timeout:
-        raise Refusal(f"Another process is working in {out}.") from None
-    with lock:
+    is_taken = f"Another process is working in {out}."
+    with locked(private.path / _LOCK, wait_seconds=0, if_taken=is_taken):
         if planned and not private.has(TRIALS):
             private.write(TRIALS, planned)
         if (trials := private.read(TRIALS)).asked != asked:
@@ -218,7 +214,8 @@ def tune(
                 f"The trials in {out} have other options. Repeat the first command, or choose another --out."
             )
         if (best := trials.best) is None:
-            private.write(TRIALS, replace(trials, best=(best := tuner.best(trials))))
+            best = tuner.best(trials)
+            private.write(TRIALS, replace(trials, best=best))
         tuner.release(best)
         chosen = trials.settings[best]
         return chosen, run_study(studies[chosen], out, progress, resume=True)

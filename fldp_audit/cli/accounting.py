@@ -46,9 +46,8 @@ def _assumptions(events: list["AnyEvent"], scheme: "Scheme", asked: dict[str, An
             f"The checkpoint has {sum(event.steps for event in events):,} steps. It does not say"
             f" how batches were drawn, and this ε is for --sampling {scheme.sampling}."
         )
-    if shuffled := [
-        each for each in events if each.type == "shuffled-gaussian" and each.sample_rate
-    ]:
+    shuffled = [each for each in events if each.type == "shuffled-gaussian" and each.sample_rate]
+    if shuffled:
         begun = sum(epochs_begun(each.sample_rate, each.steps) for each in shuffled)
         lines.append(
             f"Epochs begun: {begun:,}, of up to {steps_per_epoch(shuffled[0].sample_rate):,} steps each."
@@ -220,7 +219,7 @@ def _setting(folder: Path | None, options: dict[str, Any]) -> "Setting":
     return replace(setting, neighbours=Neighbours(**options))
 
 
-def _hidden(claim: "PoissonClaim") -> str:
+def _if_claimed_as_poisson(claim: "PoissonClaim") -> str:
     return (
         f"Claiming Poisson sampling would state ε = {rounded_up(claim.epsilon_claimed)} at"
         f" σ = {rounded_up(claim.noise_multiplier, 4)}. For these batches the true ε is between"
@@ -269,6 +268,6 @@ def compare(folder: Path | None, plot: Path | None, **options: Any) -> Answer:
             ["Accountant", "Budget", "σ", "ε stated", "ε spent", ""], cells, left=(0, 1, 5)
         )
         if claim:
-            echo(_hidden(claim))
+            echo(_if_claimed_as_poisson(claim))
 
     return Answer({"rows": rows} | ({"poisson_claim": claim} if claim else {}), show)

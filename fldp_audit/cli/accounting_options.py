@@ -96,8 +96,10 @@ def read_schedule(path: Path) -> list[float]:
         raise Refusal(f"{path} cannot be read: {problem.strerror}.") from problem
     multipliers = []
     for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
         try:
-            multipliers += [float(line)] if line.strip() else []
+            multipliers.append(float(line))
         except ValueError:
             raise Refusal(
                 f"Line {number} of {path} must be one noise multiplier, not {line[:40]!r}."

@@ -31,8 +31,7 @@ def show_balance(balance: "Balance", *, with_runs: bool = True) -> None:
         show_table(["Day", "Folder", "Run", "Trust", "ε alone", "ε so far"], rows, left=range(4))
     say(
         f"Spent: ε = {rounded_up(balance.epsilon)} of {balance.cap:g}, at δ = {balance.delta:g}."
-        " That leaves room for one"
-        f" run of about ε = {rounded_down(balance.left)}."
+        f" That leaves room for one run of about ε = {rounded_down(balance.left)}."
     )
     entries = [each.entry for each in balance.runs]
     if any(each.trust == "central" for each in entries):

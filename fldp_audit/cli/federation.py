@@ -172,10 +172,8 @@ def serve_superlink(folder: Path, listen: str | None) -> Answer:
 def _show_study(study: "StudyAtSite") -> None:
     from fldp_audit.cli.terminal import say, show_table
 
-    settings: dict[str, Any] = {
-        "trust": "local",
-        "model": "none named, so a linear one",
-    } | study.settings
+    defaults: dict[str, Any] = {"trust": "local", "model": "none named, so a linear one"}
+    settings: dict[str, Any] = defaults | study.settings
     tables = {name: settings.pop(name, {}) for name in ("disclosure", "columns")}
     rows = [["sites", ", ".join(study.sites)]]
     rows += [[name.replace("_", " "), text] for name, text in tables["disclosure"].items() if text]
@@ -253,7 +251,10 @@ def show(folder: Path, study: str | None) -> Answer:
     status = studies.show_site(folder, study)
 
     def shown() -> None:
-        _show_study(status.studies[0]) if study else _show_site(status)
+        if study:
+            _show_study(status.studies[0])
+        else:
+            _show_site(status)
         if status.budget:
             show_balance(status.budget, with_runs=False)
         for each in (each for each in status.studies if each.suspicions):

@@ -25,7 +25,7 @@ def show_review(review: "Review") -> None:
     rows = [
         [
             each.name,
-            each.kind or "not read" if each.role == "feature" else each.role,
+            (each.kind or "not read") if each.role == "feature" else each.role,
             each.values,
             "" if each.missing_share is None else percent(each.missing_share, up=True),
         ]
@@ -78,13 +78,12 @@ def show_guarantees(guarantees: list[Guarantee], plan: Plan) -> None:
     elif plan.trusted:
         say("The server is trusted: against it, ε is ∞.", "bold yellow")
     if claims[0].training_epsilon < claims[0].epsilon:
-        others = (
-            "the earlier run"
-            if plan.earlier
-            else "all the trials"
-            if plan.tuning
-            else "noisy counts of the rows"
-        )
+        if plan.earlier:
+            others = "the earlier run"
+        elif plan.tuning:
+            others = "all the trials"
+        else:
+            others = "noisy counts of the rows"
         say(
             f"This includes {others}. Training alone has ε = {rounded_up(claims[0].training_epsilon)}."
         )

@@ -43,11 +43,8 @@ def _values(result: "Run") -> dict[str, Any]:
 
 
 def _status(*results: "Run") -> int:
-    return (
-        VIOLATION
-        if any(each.audit and each.audit.verdict == "violation" for each in results)
-        else DONE
-    )
+    is_violated = any(each.audit and each.audit.verdict == "violation" for each in results)
+    return VIOLATION if is_violated else DONE
 
 
 def _show_audited(result: "Run") -> None:
@@ -130,14 +127,8 @@ def check(study: Path | None, **options: Any) -> Answer:
             f"{len(plan.clients):,} clients with {preview.training_rows:,} rows, and"
             f" {preview.test_rows:,} held out."
         )
-        terminal.say(
-            (
-                f"{len(preview.classes)} classes."
-                if preview.classes
-                else f"{preview.task.capitalize()}."
-            )
-            + (f" Columns: {columns}." if columns else "")
-        )
+        task = f"{len(preview.classes)} classes" if preview.classes else preview.task.capitalize()
+        terminal.say(f"{task}. Columns: {columns}." if columns else f"{task}.")
         terminal.say(
             f"{plan.rounds:,} rounds of {preview.model} at a learning rate of"
             f" {plan.mechanism.learning_rate:g}."

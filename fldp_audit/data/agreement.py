@@ -17,6 +17,7 @@ from fldp_audit.data.dataset import IMAGES, Categories, Dataset, Inference
 from fldp_audit.data.encoding import declared_code, declared_codes
 from fldp_audit.data.holdings import Holdings
 from fldp_audit.data.split import grouped
+from fldp_audit.data.tables.categories import OBVIOUS_PAIRS
 from fldp_audit.presentation.plain_text import counted
 from fldp_audit.privacy.units import UNITS
 from fldp_audit.schema import Classification, ClientShape, Codes, Regression, Schema, Survival
@@ -26,9 +27,7 @@ from fldp_audit.study import DataOptions, SplitOptions
 
 logger = logging.getLogger(__name__)
 
-# One of each pair implies the other, so the rarer class needs no evidence of its own.
-_PAIRS = ["0", "1"], ["no", "yes"], ["n", "y"], ["false", "true"]
-_MOST_NAMED = 100
+_MOST_NAMED = 100  # categories of a public column; a column with more is hashed
 _FIRST_LOOK = 1000  # rows, which nearly always settle it
 
 
@@ -54,7 +53,9 @@ def _refuse_rare_classes(holdings: Holdings, evidence: Evidence) -> None:
     dataset, labels = holdings.dataset, holdings.dataset.labels
     by_class = grouped(np.arange(len(dataset)), labels.codes.astype(np.int64), len(labels.keys))
     rare = [code for code, rows in enumerate(by_class) if not evidence.suffices(rows)]
-    if rare and not (len(rare) == 1 and labels.keys in _PAIRS):
+    # The commoner class of such a pair implies the rarer, which so needs no evidence of its own.
+    is_implied = len(rare) == 1 and tuple(labels.keys) in OBVIOUS_PAIRS
+    if rare and not is_implied:
         raise Refusal(
             f"In {dataset.describe_row(by_class[rare[0]][0])}, column {dataset.label_name!r}:"
             f" fewer than {evidence.needed} {UNITS[holdings.unit].plural} have the class"
@@ -177,6 +178,7 @@ def agree_schema(
             data.classes or dataset.targets or data.facts_of_column(dataset.label_name).categories
         ):
             _refuse_rare_classes(holdings, evidence)
+    has_built_in_pixels = data.is_built_in and dataset.holds_bytes and not dataset.embedded
     return Schema(
         task=_task(holdings, needed),
         unit=holdings.unit,
@@ -185,9 +187,7 @@ def agree_schema(
         columns=_public_codes(dataset, data),
         label=declared_code(dataset, dataset.label_name) if dataset.targets else None,
         encoder=dataset.embedded[IMAGES].code if IMAGES in dataset.embedded else None,
-        scaling=BUILT_IN_PIXELS
-        if data.is_built_in and dataset.holds_bytes and not dataset.embedded
-        else None,
+        scaling=BUILT_IN_PIXELS if has_built_in_pixels else None,
         holds_bytes=None if dataset.array is None else dataset.holds_bytes,
         has_test_set=dataset.is_test is not None,
         groups=tuple(Group(name, tuple(each.keys)) for name, each in dataset.groups.items()),

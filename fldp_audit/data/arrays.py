@@ -1,4 +1,4 @@
-"""Data that comes as arrays: NumPy, IDX, LEAF and PyTorch data sets."""
+"""NumPy, IDX, LEAF and PyTorch data, read into arrays that are named after their roles."""
 
 import gzip
 import json
@@ -8,26 +8,18 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from fldp_audit.common.errors import Refusal
-from fldp_audit.data.dataset import Dataset, Note, check_size
-from fldp_audit.data.tables.cells import Cells
-from fldp_audit.data.tables.columns import ColumnReader
-from fldp_audit.data.tables.frames import of_arrow
-from fldp_audit.data.tables.roles import dataset_of, read_people, read_sites
-from fldp_audit.data.tables.targets import read_target
-from fldp_audit.study import DataOptions
+from fldp_audit.data.dataset import check_size
 
 Arrays = dict[str, NDArray[Any]]
 
-_WIDEST_TABLE = 256  # a wider matrix is more likely pixels or embeddings, which share one scale
+_FEMNIST_SIDE = 28  # pixels
 _IDX_TYPES = {8: ">u1", 9: ">i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _SYNONYMS = {
     "x": r"(train_)?(x|features|data|images)(_train)?",
@@ -107,65 +99,6 @@ def features_of(x: NDArray[Any]) -> NDArray[Any]:
     return x
 
 
-def dataset_of_arrays(
-    arrays: Mapping[str, Any],
-    options: DataOptions,
-    *,
-    built_in_model: bool = True,
-    as_is: bool = False,
-) -> Dataset:
-    """A narrow matrix for a built-in model is a table. Anything else reaches the model unscaled."""
-    found = canonical(arrays)
-    x, y, is_test = found["x"], found["y"], None
-    x = x[:, None] if x.ndim == 1 else x
-    if "x_test" in found:
-        if found["x_test"].shape[1:] != x.shape[1:]:
-            raise Refusal(f"x has shape {x.shape} and x_test {found['x_test'].shape}.")
-        is_test = np.arange(len(x) + len(found["x_test"])) >= len(x)
-        x, y = np.concatenate([x, found["x_test"]]), np.concatenate([y, found["y_test"]])
-    if not x.size:
-        raise Refusal("The features are empty.")
-    check_size(len(x), x[0].size)
-    # Test rows belong to no site or person; they are given the first, which nothing reads.
-    roles = {
-        name: np.append(found[name], found[name][[0] * (len(x) - len(found[name]))])
-        for name in ("client", "person")
-        if name in found
-    }
-    table = {"label": y} | roles
-    if "event" in found and is_test is None:
-        table["event"], options = found["event"], replace(options, event="event")
-    if x.ndim == 2 and x.shape[1] <= _WIDEST_TABLE and built_in_model and not as_is:
-        cells = of_arrow(
-            pa.table({f"x{place}": x[:, place] for place in range(x.shape[1])} | table)
-        )
-        named: dict[str, Any] = {f"{name}_column": name for name in roles}
-        return replace(dataset_of(cells, replace(options, label="label", **named)), is_test=is_test)
-
-    for name in "client_column", "person_column", "drop", "text", "group":
-        if getattr(options, name):
-            raise Refusal(f"{name} names a column, but this data is not a table.")
-    cells = Cells(
-        {name: pa.chunked_array([each]) for name, each in table.items()}, np.arange(len(x)) + 1
-    )
-    if x.ndim == 3 and built_in_model:
-        x = x[:, None]
-    reader, facts = ColumnReader(cells, options), options.facts_of_column("label")
-    labels, targets = read_target(reader, "label", options, facts, of_images=x.ndim > 2)
-    return Dataset(
-        labels=labels,
-        targets=targets,
-        event_name=options.event,
-        facts={"label": facts},
-        notes=tuple(Note(note.text) for note in reader.notes),
-        array=features_of(x),
-        sites=read_sites(cells, "client" if "client" in roles else None, options),
-        people=read_people(cells, "person") if "person" in roles else None,
-        is_test=is_test,
-        inferences=tuple(reader.inferences),
-    )
-
-
 def read_numpy(paths: list[Path]) -> Arrays:
     """One .npz file, or .npy files named after their roles."""
     arrays: Arrays = {}
@@ -215,8 +148,23 @@ def read_idx_pairs(image_files: list[Path]) -> Arrays:
     return arrays
 
 
+def _leaf_features(rows: Any, path: Path, user: str) -> NDArray[Any]:
+    """FEMNIST's pixels, which are 1 for white paper, become bytes like MNIST's."""
+    x = np.array(rows)
+    if x.dtype.kind not in "buif":
+        raise Refusal(
+            f"In {path.name}, x of {user!r} holds text. Only LEAF data of numbers can be read;"
+            " save text as a table with a site column."
+        )
+    x = x.astype(np.float32)
+    if x.shape[1:] == (_FEMNIST_SIDE**2,):
+        x = np.rint(255 * (1 - x.clip(0, 1))).astype(np.uint8)
+        x = x.reshape(-1, _FEMNIST_SIDE, _FEMNIST_SIDE)
+    return np.asarray(x)
+
+
 def read_leaf(folder: Path) -> Arrays:
-    """LEAF's JSON files, with each user as a site. FEMNIST's pixels become bytes like MNIST's."""
+    """LEAF's JSON files, with each user as a site."""
     arrays: Arrays = {}
     for part, suffix in ("train", ""), ("test", "_test"):
         features, labels, users = [], [], []
@@ -228,25 +176,15 @@ def read_leaf(folder: Path) -> Arrays:
                     if not own["y"] and not suffix:  # skipping it would change the public sites
                         raise Refusal(f"In {path.name}, {user!r} has no rows. Remove that user.")
                     if own["y"]:
-                        x = np.array(own["x"])
-                        if x.dtype.kind not in "buif":
-                            raise Refusal(
-                                f"In {path.name}, x of {user!r} holds text. Only LEAF data of"
-                                " numbers can be read; save text as a table with a site column."
-                            )
-                        x = x.astype(np.float32)
-                        is_image = x.shape[1:] == (784,)
-                        features.append(
-                            np.rint(255 * (1 - x.clip(0, 1))).astype(np.uint8).reshape(-1, 28, 28)
-                            if is_image
-                            else x
-                        )
+                        x = _leaf_features(own["x"], path, user)
+                        features.append(x)
                         labels += own["y"]
                         users += [user] * len(x)
         if features:
             with _reading(folder):
                 arrays |= {f"x{suffix}": np.concatenate(features), f"y{suffix}": np.array(labels)}
-            arrays |= {} if suffix else {"client": np.array(users)}
+            if part == "train":
+                arrays["client"] = np.array(users)
     return arrays
 
 

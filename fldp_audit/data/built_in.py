@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fldp_audit.data import constants
-from fldp_audit.data.arrays import Arrays, dataset_of_arrays, read_idx
+from fldp_audit.data.array_dataset import dataset_of_arrays
+from fldp_audit.data.arrays import Arrays, read_idx
 from fldp_audit.data.dataset import Dataset
 from fldp_audit.data.downloads import fetch
 from fldp_audit.data.tables.cells import Cells, Source, as_text, stack

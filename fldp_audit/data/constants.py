@@ -12,7 +12,8 @@ def _one_of(names: str) -> ColumnFacts:
     return ColumnFacts(categories=tuple(names.split()))
 
 
-BUILT_IN_PIXELS = Scaling(scale=1 / 0.3081, centre=(0.1307,))  # MNIST's mean and deviation
+MNIST_MEAN, MNIST_STD = 0.1307, 0.3081  # of pixels from 0 to 1
+BUILT_IN_PIXELS = Scaling(scale=1 / MNIST_STD, centre=(MNIST_MEAN,))
 _YES_NO = ColumnFacts(kind="yes/no")
 
 HEART = {

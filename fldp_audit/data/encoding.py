@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fldp_audit.common.errors import Refusal
+from fldp_audit.data.constants import MNIST_MEAN, MNIST_STD
 from fldp_audit.data.dataset import IMAGES, Categories, Column, Dataset, Numbers, check_size
 from fldp_audit.data.tables.dates import days_of
 from fldp_audit.schema import Regression, Survival
@@ -26,8 +27,6 @@ from fldp_audit.schema.codes import (
 )
 from fldp_audit.study import ColumnFacts
 
-# Runs of formats 1 and 2 have no scaling, and took MNIST's mean and deviation for all images.
-_PIXEL_MEAN, _PIXEL_SPREAD = 0.1307 * 255, 0.3081 * 255
 _SHORTEST_TIME = 1e-4  # in mean times; a time of 0 could not carry the sign that marks censoring
 _LARGEST_LABEL = 1e4  # in deviations or mean times
 _ROWS_AT_ONCE = 8192
@@ -93,10 +92,8 @@ def declared_code(dataset: Dataset, name: str) -> ColumnCode:
         code, verbatim = ColumnCode(name, "text", encoder=dataset.embedded[name].code), False
     else:
         column = dataset.counted(name)
-        code, verbatim = (
-            _declared_code(name, column, facts),
-            isinstance(column, Categories) and column.verbatim,
-        )
+        code = _declared_code(name, column, facts)
+        verbatim = isinstance(column, Categories) and column.verbatim
     return replace(
         code, reading=Reading(facts.missing_values, tuple(facts.replace.items()), verbatim)
     )
@@ -166,8 +163,9 @@ def unscaled(dataset: Dataset, encoding: Encoding) -> NDArray[np.float32]:
     if dataset.holds_bytes and encoding.scaling:
         features /= 255
     elif dataset.holds_bytes:
-        features -= _PIXEL_MEAN
-        features /= _PIXEL_SPREAD
+        # Runs of formats 1 and 2 have no scaling, and took MNIST's for all images.
+        features -= MNIST_MEAN * 255
+        features /= MNIST_STD * 255
     return features
 
 

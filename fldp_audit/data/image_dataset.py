@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from fldp_audit.common.errors import Refusal
-from fldp_audit.data.arrays import dataset_of_arrays
+from fldp_audit.data.array_dataset import dataset_of_arrays
 from fldp_audit.data.dataset import Dataset, Inference, Note
 from fldp_audit.data.images import read_images
 from fldp_audit.encoders import image_size

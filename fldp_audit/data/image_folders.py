@@ -106,7 +106,8 @@ class Layout:
 
 
 def layout_of(listing: Listing) -> Layout:
-    for name in listing.empty_folders:
+    if listing.empty_folders:
+        name = listing.empty_folders[0]
         raise Refusal(f"The folder {name} holds no images. Fill or remove it, or {way_out(name)}")
     paths = [name.split("/") for name in listing.files]
     _check_depths(listing.files)

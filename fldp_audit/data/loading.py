@@ -10,6 +10,7 @@ from torch.utils.data import Dataset as TorchDataset
 
 from fldp_audit.common.errors import Refusal, unknown
 from fldp_audit.data import arrays
+from fldp_audit.data.array_dataset import dataset_of_arrays
 from fldp_audit.data.built_in import BUILT_IN
 from fldp_audit.data.dataset import Dataset, check_bytes
 from fldp_audit.data.embedding import with_encoders
@@ -115,9 +116,10 @@ def read(options: DataOptions) -> Cells | arrays.Arrays:
 
 def is_image_folder(options: DataOptions) -> bool:
     """Beside tables, pictures are rather plots."""
-    if not isinstance(options.data, str | Path) or not holds_images(
-        folder := Path(options.data).expanduser()
-    ):
+    if not isinstance(options.data, str | Path):
+        return False
+    folder = Path(options.data).expanduser()
+    if not holds_images(folder):
         return False
     others = (each for each in folder.iterdir() if each.name not in options.ignore_file)
     return not any(is_table(each) and not PAPERS.fullmatch(each.name) for each in others)
@@ -131,9 +133,7 @@ def _dataset(options: DataOptions, *, built_in_model: bool, as_declared: bool) -
     content = read(options)
     if not isinstance(content, Cells):
         as_is = isinstance(options.data, TorchDataset)
-        return arrays.dataset_of_arrays(
-            content, options, built_in_model=built_in_model, as_is=as_is
-        )
+        return dataset_of_arrays(content, options, built_in_model=built_in_model, as_is=as_is)
     if as_declared:
         content, options = declared.as_declared(content, options)
     dataset = dataset_of(content, options)

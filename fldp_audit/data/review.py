@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -16,11 +17,15 @@ _EXAMPLES = 4
 _LONGEST_EXAMPLE = 24
 _PAIRS_SHOWN = 3
 _ROWS_SEARCHED = 100_000  # for codes that stand for no value
+_VALUES_SEARCHED, _NAMES_SEARCHED = 1000, 100  # from a column's start, for the other doubts
+# What forms and statistics programs write for no value, such as 9, -99, 777 and 998.
 _CODES = sorted(
     {sign * int(digit * n) for sign in (1, -1) for digit in "789" for n in range(1, 6)}
     | {-1, 0, 98, 998}
 )
-_SERIAL_DAYS = 36_526, 51_136  # the years 2000 to 2039
+_SERIAL_DAYS = 36_526, 51_136  # the years 2000 to 2039, as a spreadsheet counts days
+_COMPACT_DATES = 19_000_101, 21_000_101  # the years 1900 to 2099, written as YYYYMMDD
+_MOST_STEPS_OF_A_SCORE = 20  # different values; in a score or a count, 0 is a real one
 _ZERO_SHARE = 0.005  # of rows, from which zeros far below all else are no chance
 _PERSONS_NAME = re.compile(
     r"((dr|mr|mrs|ms|prof)\.? .+|[^\W\d]{2,}, [^\W\d]+|([^\W\d]\. ?)+[^\W\d]{2,})", re.I
@@ -69,25 +74,29 @@ def _examples(column: Column | Prose) -> str:
     return f"{', '.join(map(str, map(show, values[:2])))}; from {show(values.min())} to {show(values.max())}"
 
 
+def _lies_apart(code: float, share: float, others: np.ndarray) -> bool:
+    """`share` of the rows have the code. `others` are the distinct measurements, ascending."""
+    lowest, highest = others[0], others[-1]
+    span = highest - lowest
+    if code == 0:
+        # A measurement such as blood pressure never comes within a tenth of its span of 0.
+        is_measurement = len(others) > _MOST_STEPS_OF_A_SCORE
+        return bool(is_measurement and lowest > span / 10 and share > _ZERO_SHARE)
+    if code < 0 <= lowest and len(others) > 2:
+        return True
+    # Half the span leaves room for a long tail, and 2 for an unused step of a short scale.
+    return bool(max(lowest - code, code - highest) > max(span / 2, 2))
+
+
 def _suspected_codes(values: np.ndarray) -> list[int]:
     """Usual codes that repeat, and lie apart from the measurements."""
     distinct, counts = np.unique(values[:: len(values) // _ROWS_SEARCHED + 1], return_counts=True)
     is_code = np.isin(distinct, _CODES)
+    is_digit = (distinct >= 0) & (distinct < 10)  # 7 may be a real value beside the code 99
     found = []
     for code, count in zip(distinct[is_code], counts[is_code], strict=True):
-        others = distinct[
-            ~is_code | ((np.abs(distinct) < 10) & (distinct >= 0) & (distinct != code))
-        ]
-        if len(others) < 2 or count < 2:
-            continue
-        gap, span = max(others[0] - code, code - others[-1]), others[-1] - others[0]
-        if code == 0:
-            is_apart = (
-                others[0] > span / 10 and len(others) > 20 and count > _ZERO_SHARE * counts.sum()
-            )
-        else:
-            is_apart = (code < 0 <= others[0] and len(others) > 2) or gap > max(span / 2, 2)
-        if is_apart:
+        others = distinct[~is_code | (is_digit & (distinct != code))]
+        if count > 1 and len(others) > 1 and _lies_apart(code, count / counts.sum(), others):
             found.append(int(code))
     return found
 
@@ -102,34 +111,34 @@ def _doubts_of_numbers(name: str, column: Numbers) -> Iterator[str]:
             f" values. If it stands for no value, give --missing {code}, or missing_values for this"
             " column alone in the study file."
         )
-    if 19_000_101 <= values.min() <= values.max() <= 21_000_101:
+    if _COMPACT_DATES[0] <= values.min() <= values.max() <= _COMPACT_DATES[1]:
         yield 'These may be dates. If so, give it kind = "date" in the study file.'
     elif values.min() >= _SERIAL_DAYS[0] and values.max() <= _SERIAL_DAYS[1] and np.ptp(values) > 1:
         yield "These may be a spreadsheet's day numbers. If so, every site must write dates that way."
-    elif _NAMES_A_CODE.search(words_of(name)) and len(np.unique(values[:1000])) > 2:
+    elif _NAMES_A_CODE.search(words_of(name)) and len(np.unique(values[:_VALUES_SEARCHED])) > 2:
         yield 'Its name suggests codes, not amounts. If so, give it kind = "category" in the study file.'
 
 
 def _garbled(texts: list[str]) -> Iterator[str]:
-    if unusual := [text for text in texts if not text.isascii()][:1000]:
+    if unusual := [text for text in texts if not text.isascii()][:_VALUES_SEARCHED]:
         from ftfy.badness import is_bad  # slow to import
 
-        for text in list(filter(is_bad, unusual))[:1]:
-            yield f"{text[:40]!r} looks garbled. Check --encoding, and how the file was saved."
+        if garbled := next(filter(is_bad, unusual), None):
+            yield f"{garbled[:40]!r} looks garbled. Check --encoding, and how the file was saved."
 
 
 def _doubts_of_categories(name: str, column: Categories, role: str) -> Iterator[str]:
     if role == "person":
         return
     yield from _garbled(column.names)
-    for (rare, common), _ in zip(near_duplicates(column), range(_PAIRS_SHOWN), strict=False):
+    for rare, common in islice(near_duplicates(column), _PAIRS_SHOWN):
         yield (
             f"{column.names[rare]!r} and {column.names[common]!r} count as two values. If they are"
             " one, give `replace` for the column in the study file."
         )
     if role == "site" and "na" in column.keys:
         yield "NA is read as the name of a site."
-    opening = column.names[:100]
+    opening = column.names[:_NAMES_SEARCHED]
     are_names = sum(bool(_PERSONS_NAME.fullmatch(each)) for each in opening) > len(opening) / 2
     if role == "feature" and (are_names or _NAMES_A_PERSON.search(words_of(name))):
         yield "These may be names of people. If so, leave the column out with --drop."

@@ -49,18 +49,13 @@ def write_share(path: Path, holdings: Holdings, schema: Schema, client: int) -> 
         for k, e in parts.items()
         if isinstance(e, Column)
     }
-    arrays = {name: each[rows] for name, each in arrays.items() if each is not None} | {
-        "rows": rows
-    }
+    arrays = {name: each[rows] for name, each in arrays.items() if each is not None}
+    arrays["rows"] = rows
     if dataset.people:
-        arrays["people"] = np.unique(dataset.people.codes[rows], return_inverse=True)[1].astype(
-            np.int32
-        )
-    for name, own in {
-        "members": split.members[client],
-        "outsiders": split.outsiders,
-        "test": split.test,
-    }.items():
+        renumbered = np.unique(dataset.people.codes[rows], return_inverse=True)[1]
+        arrays["people"] = renumbered.astype(np.int32)
+    sides = {"members": split.members[client], "outsiders": split.outsiders, "test": split.test}
+    for name, own in sides.items():
         arrays[name] = np.searchsorted(rows, own[split.client_of[own] == client])
     keys = {name: each.keys for name, each in parts.items() if isinstance(each, Categories)}
     contents = _Contents(replace(schema, clients=(schema.clients[client],)), keys)

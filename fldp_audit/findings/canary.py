@@ -64,8 +64,10 @@ class CanaryFinding(Finding):
         ]
 
     def _power(self) -> str:
+        if self.violation:
+            return "violation"
         shortfall = self.detectable_noise_shortfall
-        return "violation" if self.violation else "–" if shortfall is None else f"{shortfall:.0%}"
+        return "–" if shortfall is None else f"{shortfall:.0%}"
 
     @classmethod
     def in_terminal(cls, findings: Sequence[Self]) -> Iterator[Block]:
@@ -81,13 +83,12 @@ class CanaryFinding(Finding):
         return list(reversed(first.values()))
 
     def _setting(self) -> str:
-        text = f"The first {self.attack} game was measured on {self.measured_on}."
         if self.attack == "one-run":
-            text = (
+            return (
                 f"The one-run game was measured on {self.measured_on}. If the trade-off curve is"
                 f" Gaussian, it shows an ε of at least {rounded_down(self.epsilon_gaussian_bound)}."
             )
-        return text
+        return f"The first {self.attack} game was measured on {self.measured_on}."
 
     @classmethod
     def in_report(cls, findings: Sequence[Self], context: Context) -> Iterator[Block]:

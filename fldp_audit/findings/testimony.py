@@ -22,8 +22,8 @@ ASPECTS = {
 
 _CLIPPING_IF_WARY = (
     "Where records are clipped, made-up ones were each clipped on their own at the run's weights."
-    " The real rows'"
-    " clipping and counts are not covered here: each site's operator alone is told of those."
+    " The real rows' clipping and counts are not covered here: each site's operator alone is told"
+    " of those."
 )
 
 
@@ -75,18 +75,16 @@ class Testimony:
     def checks(self) -> list[Check]:
         if not (seen := self.examination):
             return []
+        if_passed = ASPECTS | ({"clipping": _CLIPPING_IF_WARY} if seen.is_wary else {})
+        shortfall = self.detectable_noise_shortfall
         return [
             Check(
                 f"{aspect} in the real run",
                 passed=aspect not in seen.problems,
                 summary=seen.problems.get(aspect, summary),
-                detectable_noise_shortfall=self.detectable_noise_shortfall
-                if aspect == "noise"
-                else None,
+                detectable_noise_shortfall=shortfall if aspect == "noise" else None,
                 of_real_run=True,
             )
-            for aspect, summary in (
-                ASPECTS | ({"clipping": _CLIPPING_IF_WARY} if seen.is_wary else {})
-            ).items()
+            for aspect, summary in if_passed.items()
             if aspect in seen.problems or seen.rounds or aspect == "ledger"
         ]

@@ -97,9 +97,8 @@ def second_opinion(events: Sequence[Event], delta: float, *, quick: bool) -> Bou
     from fldp_audit.accountants.microsoft import MicrosoftAccountant  # slow to import
 
     with suppress(Refusal):
-        return (MicrosoftAccountant(0.01, 100_000) if quick else MicrosoftAccountant()).epsilon(
-            events, delta
-        )
+        accountant = MicrosoftAccountant(0.01, 100_000) if quick else MicrosoftAccountant()
+        return accountant.epsilon(events, delta)
     return get_accountant("rdp").epsilon(events, delta)
 
 

@@ -58,12 +58,10 @@ def _varied(runs: list[RunReport]) -> Varied:
 
 def _what_differs(varied: Varied, run: int) -> str:
     own = {name: values[run] for name, values in varied.items() if values[run] is not None}
-    return (
-        " ".join(
-            flag(name) + (f" {value}" if value is not True else "") for name, value in own.items()
-        )
-        or "–"
+    words = (
+        flag(name) if value is True else f"{flag(name)} {value}" for name, value in own.items()
     )
+    return " ".join(words) or "–"
 
 
 def _combined(report: Report) -> Iterator[Block]:
@@ -172,11 +170,8 @@ def document(report: Report) -> Iterator[Block]:
         if len(report.runs) == 1
         else f"{len(report.runs)} runs"
     )
-    curator = (
-        [first.description.disclosure.organisation]
-        if first.description.disclosure.organisation
-        else []
-    )
+    organisation = first.description.disclosure.organisation
+    curator = [organisation] if organisation else []
     yield Paragraph(" · ".join([*curator, subject, report.written[:10]]), small=True)
     if len(report.runs) == 1:
         yield from (*first_page(first), *signing(report), *questions(first))

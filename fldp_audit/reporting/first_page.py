@@ -97,8 +97,8 @@ def banners(run: RunReport) -> Iterator[Banner]:
         yield Banner(
             "A check on the real rows failed",
             f"{' '.join(run.measurements.suspicions)} Either this site's training is at fault, or"
-            " the coordinator"
-            " crafted the model to provoke this. The verdict below leaves it out, and nobody else was told.",
+            " the coordinator crafted the model to provoke this. The verdict below leaves it out,"
+            " and nobody else was told.",
             "bad",
         )
     if is_weak(run):

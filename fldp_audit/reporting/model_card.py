@@ -35,12 +35,11 @@ _MOST_ROWS = 400
 _RULES = {
     "number": (
         f"A number x with a range becomes z = {2 * REACH:g} × (x − middle) / (high − low). Beyond"
-        f" ±{REACH:g}, z is"
-        f" cut off or, with tails, grows by log(1 + the excess) up to ±{TAIL_REACH:g}. Without a range, z is"
-        f" asinh(x) / 2 within ±{2 * REACH:g}. A missing x gives z = 0. A flag is 1 if x is"
-        " missing. Knots are evenly"
-        f" spaced from −{REACH:g} to {REACH:g}, and each is 1 where z, cut off, is on it and falls"
-        " to 0 at its neighbours."
+        f" ±{REACH:g}, z is cut off or, with tails, grows by log(1 + the excess) up to"
+        f" ±{TAIL_REACH:g}. Without a range, z is asinh(x) / 2 within ±{2 * REACH:g}. A missing x"
+        " gives z = 0. A flag is 1 if x is missing. Knots are evenly spaced from"
+        f" −{REACH:g} to {REACH:g}, and each is 1 where z, cut off, is on it and falls to 0 at its"
+        " neighbours."
     ),
     "date": "A date is its number of days from 1970-01-01, and is then a number.",
     "yes/no": "Yes is 1, no is −1, and missing is 0.",
@@ -49,8 +48,7 @@ _RULES = {
         " missing is the empty text. A listed value has its place in the list, and any other the last"
         " place. Where none are listed, its hash is the 4-byte BLAKE2b digest of its UTF-8, as a"
         f" big-endian number, modulo {HASH_BUCKETS}. A common hash has its place among those, and"
-        " any other the"
-        " place after them that is the hash modulo the number of shared inputs."
+        " any other the place after them that is the hash modulo the number of shared inputs."
     ),
     "text": f"A text is its encoder's features, which have a norm of 1, times {TEXT_WEIGHT:g}.",
 }
@@ -63,10 +61,9 @@ def _about(shared: SharedFolder) -> Iterator[Block]:
     if ledger.is_private:
         privacy = (
             f"ε = {rounded_up(ledger.worst_guarantee().epsilon)} at δ = {rounded_up(plan.delta)}"
-            " is claimed for"
-            f" {UNITS[plan.unit].covers}. {plan.describe_trust(is_real=bool(about.federation))}"
-            " The report has the audit's"
-            " verdict on that claim."
+            f" is claimed for {UNITS[plan.unit].covers}."
+            f" {plan.describe_trust(is_real=bool(about.federation))}"
+            " The report has the audit's verdict on that claim."
         )
     given = {
         "Made by": stated.organisation,
@@ -124,10 +121,10 @@ def _coefficients(shared: SharedFolder, task: Task, encoding: Encoding) -> Itera
     found = coefficients(task, encoding, tensors["1.weight"], tensors["1.bias"])
     unflagged = {e.name for e in encoding.columns if e.kind != "category" and not e.flags_missing}
     found = [each for each in found if not (each.term == "missing" and each.column in unflagged)]
-    by_class = len({each.output for each in found}) > 1
-    rows = [
-        [*[e.output] * by_class, e.column, e.term, f"{e.value:.4g}"] for e in found[:_MOST_ROWS]
-    ]
+    header = ["Class", "Column", "Term", "Coefficient"]
+    rows = [[e.output, e.column, e.term, f"{e.value:.4g}"] for e in found[:_MOST_ROWS]]
+    if len({each.output for each in found}) < 2:  # then no class need be named
+        header, rows = header[1:], [row[1:] for row in rows]
     yield Heading("Coefficients")
     yield Paragraph(
         f"They add up to {meaning_of_coefficients(task)}. They carry the privacy noise and are drawn"
@@ -135,7 +132,7 @@ def _coefficients(shared: SharedFolder, task: Task, encoding: Encoding) -> Itera
         " that has no term counts as the middle of its range. A value that was not declared is known"
         " here only by its hash. The data's owner has the names in private/coefficients.csv."
     )
-    yield Table([*["Class"] * by_class, "Column", "Term", "Coefficient"], rows, 2 + by_class)
+    yield Table(header, rows, text_columns=len(header) - 1)
 
 
 def _encoded_as(code: ColumnCode) -> str:
@@ -151,8 +148,13 @@ def _encoded_as(code: ColumnCode) -> str:
     if code.kind == "yes/no":
         return ""
     parts = ["range {:.6g} to {:.6g}".format(*code.range) if code.range else "no range"]
-    parts += ["tails"] * bool(code.has_tails and code.range) + ["flag"] * code.flags_missing
-    return "; ".join(parts + [f"{code.knots} knots"] * bool(code.knots))
+    if code.has_tails and code.range:
+        parts.append("tails")
+    if code.flags_missing:
+        parts.append("flag")
+    if code.knots:
+        parts.append(f"{code.knots} knots")
+    return "; ".join(parts)
 
 
 def _output(task: Task, label: ColumnCode | None) -> str:

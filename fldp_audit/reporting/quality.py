@@ -51,16 +51,16 @@ def _published(run: RunReport) -> Iterator[Block]:
         return
     yield from _warnings(run.schema.task, scores, is_noisy=True)
     yield metrics_table(scores, counted_on(run.schema))
-    noise = (
-        "The figures come from noisy counts that the guarantee covers, and the intervals include"
-        " the noise. "
-    )
+    noise = ""
+    if run.analysis:
+        noise = (
+            "The figures come from noisy counts that the guarantee covers, and the intervals"
+            " include the noise. "
+        )
     comparison = "Exact figures and other models are in the confidential edition."
     if not run.description.holds_rows or run.description.site is not None:
         comparison = "Each site has exact figures for its own rows."
-    yield Paragraph(
-        f"{terms_of(run.schema.task)} {noise * bool(run.analysis)}{comparison}", small=True
-    )
+    yield Paragraph(f"{terms_of(run.schema.task)} {noise}{comparison}", small=True)
 
 
 def _exact(run: RunReport, scores: Scores) -> Iterator[Block]:
@@ -99,10 +99,8 @@ def quality(run: RunReport) -> Iterator[Block]:
 
 def quality_by_part(run: RunReport) -> Iterator[Block]:
     if run.measurements:
-        table, note = (
-            parts_table(run.measurements.scorecard),
-            "Figures of a few dozen rows are uncertain.",
-        )
+        table = parts_table(run.measurements.scorecard)
+        note = "Figures of a few dozen rows are uncertain."
     else:
         table = parts_table(
             run.quality_by, UNITS[run.plan.unit].plural.capitalize(), with_intervals=True

@@ -66,10 +66,11 @@ def _canary(run: RunReport) -> str:
     canary = run.audit.headline if run.audit else None
     if canary is None or canary.epsilon_lower_bound is None:
         return "Not tested on made-up records."
+    violation = " That is a violation." if canary.violation else ""
     return (
         f"On made-up records, as {results.who(run, canary.observer)}, we showed an ε of at least"
         f" {rounded_down(canary.epsilon_lower_bound)}, where guessing shows 0 and the claim is"
-        f" {rounded_up(canary.claimed_epsilon)}.{' That is a violation.' * canary.violation}"
+        f" {rounded_up(canary.claimed_epsilon)}.{violation}"
     )
 
 

@@ -40,6 +40,13 @@ class Recheck:
     notes: list[str]
 
 
+def _absolute_tolerance(place: str) -> float:
+    """For the figures that may be so near 0 that a relative tolerance is too strict."""
+    if place.endswith("mu_regret"):
+        return 1e-4
+    return 1e-12 if "allowed_roc" in place else 0
+
+
 def _differences(stated: Any, found: Any, place: str) -> Iterator[str]:
     if isinstance(stated, dict) and isinstance(found, dict) and stated.keys() == found.keys():
         for key in stated:
@@ -48,8 +55,7 @@ def _differences(stated: Any, found: Any, place: str) -> Iterator[str]:
         for index, pair in enumerate(zip(stated, found, strict=True)):
             yield from _differences(*pair, f"{place}[{index}]")
     elif isinstance(stated, float) and isinstance(found, float):
-        floor = 1e-4 if place.endswith("mu_regret") else 1e-12 if "allowed_roc" in place else 0
-        if not math.isclose(stated, found, rel_tol=_TOLERANCE, abs_tol=floor):
+        if not math.isclose(stated, found, rel_tol=_TOLERANCE, abs_tol=_absolute_tolerance(place)):
             yield f"{place.lstrip('.')} is {stated:.6g}, but the rest gives {found:.6g}."
     elif stated != found:
         yield f"{place.lstrip('.')} is {str(stated)[:60]}, but the rest gives {str(found)[:60]}."
@@ -66,10 +72,10 @@ def _ledger_problems(run: RunReport) -> Iterator[str]:
         _differences(serial.plain(run.plan.cover), serial.plain(cover_of(run.plan)), "")
     ):
         yield "the other sites' noise is not what the plan gives."
-    if (chosen := run.ledger.selection) and chosen.mu * (1 + _TOLERANCE) < replace(
-        run.ledger, selection=None
-    ).gaussian_fit(slack=chosen.delta).mu:
-        yield "this trial reveals more than private selection was told."
+    if chosen := run.ledger.selection:
+        trial = replace(run.ledger, selection=None).gaussian_fit(slack=chosen.delta)
+        if trial.mu > chosen.mu * (1 + _TOLERANCE):
+            yield "this trial reveals more than private selection was told."
     if (
         run.plan.epsilon
         and run.analysis
@@ -174,7 +180,8 @@ def recheck(path: str | Path) -> Recheck:
 
     It cannot show that the ledger is a true record of training; the audit tests that.
     """
-    (report, values), used, problems, notes = _read(Path(path)), set[str](), [], list[str]()
+    report, values = _read(Path(path))
+    used, problems, notes = set[str](), list[str](), list[str]()
     runs, is_old = [], values["format"] == 1
     for number, stated in enumerate(report.runs, start=1):
         try:

@@ -65,9 +65,8 @@ class RunReport:
     quality_by: tuple[Scores, ...] = added(())  # the same, by site and by group
     audit: Audit | None
     testimony: Testimony | None = None  # None for a run of release 0.1.0
-    measurements: Measurements | None = (
-        None  # only if the edition is confidential or the data public
-    )
+    # These are there only if the edition is confidential or the data is public.
+    measurements: Measurements | None = None
 
     @property
     def score(self) -> float | None:
@@ -109,15 +108,9 @@ def published_scores(schema: Schema, plan: Plan, outcome: Outcome) -> list[Score
     """From the noisy tallies: of all held-out units, and then by site and by group."""
     if plan.evaluation is None or outcome.held_out_tallies is None:
         return []
-    noise, breakdown = (
-        plan.counts_noise(plan.evaluation),
-        Breakdown(schema, outcome.encoding(schema), plan.detail),
-    )
-    return list(
-        breakdown.scores(
-            np.array(outcome.held_out_tallies), noise.in_sum(len(plan.clients)), noise.client
-        )
-    )
+    noise, tallies = plan.counts_noise(plan.evaluation), np.array(outcome.held_out_tallies)
+    breakdown = Breakdown(schema, outcome.encoding(schema), plan.detail)
+    return list(breakdown.scores(tallies, noise.in_sum(len(plan.clients)), noise.client))
 
 
 def with_measurements(run: RunReport, measured: Files) -> RunReport:

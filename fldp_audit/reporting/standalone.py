@@ -22,10 +22,7 @@ def check_destination(path: Path) -> None:
         target = path.parent.resolve() / path.name
         folder = next(each for each in target.parents if each.exists())
         is_folder = target.is_dir()
-    except (
-        OSError,
-        RuntimeError,
-    ) as problem:  # such as a name that is too long, or a loop of links
+    except (OSError, RuntimeError) as problem:  # a name that is too long, or a loop of links
         raise Refusal(f"The report cannot be written to {path}: {problem}.") from problem
     if is_folder:
         raise Refusal(f"The report would replace the folder {path}. Choose another --out.")

@@ -45,10 +45,11 @@ def _preprocessing(run: RunReport) -> str:
     if not (counts := run.plan.preprocessing):
         return "Nothing was learned from the private rows before training."
     estimated = sum(code.estimated for code in run.training.encoding(run.schema).with_label)
-    learned = [f"ranges or categories of {counted(estimated, 'column')}"] * bool(estimated)
-    learned += ["means of the inputs and the label"] * bool(
-        run.plan.centring and run.plan.centring.is_measured
-    )
+    learned = []
+    if estimated:
+        learned.append(f"ranges or categories of {counted(estimated, 'column')}")
+    if run.plan.centring and run.plan.centring.is_measured:
+        learned.append("means of the inputs and the label")
     return (
         f"The {' and the '.join(learned)} were estimated from noisy counts, with σ ="
         f" {counts.noise_multiplier:.4g} in each of {counted(counts.passes, 'round')}. The ε above"
@@ -83,10 +84,9 @@ def _tuning(plan: Plan) -> list[tuple[str, str]]:
     if tuning.mean_trials:
         method = (
             f"By private selection: a secret number of trials, {tuning.mean_trials:g} on average,"
-            " each took a setting at random"
-            f" and had at most μ = {rounded_up(tuning.mu)} in Gaussian DP. The ε above covers"
-            " whoever sees the best trial alone."
-            " The figures on the accountant and on training are of this one trial."
+            f" each took a setting at random and had at most μ = {rounded_up(tuning.mu)} in"
+            " Gaussian DP. The ε above covers whoever sees the best trial alone. The figures on"
+            " the accountant and on training are of this one trial."
         )
     return [
         (
@@ -108,8 +108,8 @@ def _observers(run: RunReport) -> list[tuple[str, str]]:
         (
             "Weaker observers",
             f"Whoever sees only sums faces the other sites' noise too, so ε is {claims}. That"
-            " assumes that those sites add their"
-            " noise, and that neither they nor the server pass on what they know.",
+            " assumes that those sites add their noise, and that neither they nor the server pass"
+            " on what they know.",
         )
     ]
 
@@ -119,9 +119,8 @@ def _swap(analysis: Analysis) -> str:
     assert swap
     return (
         f"For swapping one unit's data for other data, ε = {rounded_up(swap.epsilon, 4)} at δ ="
-        f" {rounded_up(swap.delta)},"
-        f" and no test has a true positive rate over {percent(swap.tpr_at_1pct_fpr, up=True)} at"
-        " 1% false positives."
+        f" {rounded_up(swap.delta)}, and no test has a true positive rate over"
+        f" {percent(swap.tpr_at_1pct_fpr, up=True)} at 1% false positives."
     )
 
 

@@ -22,7 +22,9 @@ from fldp_audit.data.tables.texts import (
 )
 from fldp_audit.study import ColumnFacts
 
-YES_NO_PAIRS = ("0", "1"), ("no", "yes"), ("n", "y"), ("false", "true"), ("f", "t")
+# Either value of an obvious pair tells what the other is. An F alone does not: it may mean female.
+OBVIOUS_PAIRS = ("0", "1"), ("no", "yes"), ("n", "y"), ("false", "true")
+YES_NO_PAIRS = *OBVIOUS_PAIRS, ("f", "t")
 ANSWERS = {key: float(value) for pair in YES_NO_PAIRS for value, key in enumerate(pair)}
 
 # Each pattern marks a column in which the cells of the other keep their spelling.
@@ -67,18 +69,15 @@ def as_listed(name: str, texts: Texts, facts: ColumnFacts) -> tuple[Categories, 
     keys = keys_of(listed, verbatim=verbatim)
     if len(set(keys)) < len(keys):
         raise Refusal(f"A value of {name!r} is declared twice.")
-    found, places = (
-        categories_of(texts, verbatim=verbatim, values=keys),
-        {key: i for i, key in enumerate(keys)},
-    )
+    found = categories_of(texts, verbatim=verbatim, values=keys)
+    places = {key: place for place, key in enumerate(keys)}
     if set(keys) <= ANSWERS.keys() and sorted(ANSWERS[key] for key in keys) == [0, 1]:
         by_answer = {ANSWERS[key]: place for key, place in places.items()}
         places = {key: by_answer[answer] for key, answer in ANSWERS.items()}
     is_unknown = np.array([*(key not in places and key not in DASHES for key in found.keys), False])
     recoded = np.array([*(places.get(key, -1) for key in found.keys), -1], np.int32)
-    return replace(
-        found, codes=recoded[found.codes], names=list(listed), keys=keys
-    ), np.flatnonzero(is_unknown[found.codes])
+    column = replace(found, codes=recoded[found.codes], names=list(listed), keys=keys)
+    return column, np.flatnonzero(is_unknown[found.codes])
 
 
 def read_categories(
@@ -105,7 +104,6 @@ def read_categories(
                 f' with verbatim = true or false under [columns."{name}"] in the study file.'
             )
             doubt = str(cells.refuse(int(affected[0]), name, problem))
-            return categories_of(texts, verbatim=True), [
-                Inference(e, doubt) for e in (marks, affected)
-            ]
+            inferences = [Inference(marks, doubt), Inference(affected, doubt)]
+            return categories_of(texts, verbatim=True), inferences
     return categories_of(texts), []

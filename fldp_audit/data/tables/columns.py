@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from fldp_audit.common.arrays import Indices, Mask
 from fldp_audit.data.dataset import Categories, Column, Inference, Note, Numbers, Prose
+from fldp_audit.data.tables.ambiguity import Ambiguity
 from fldp_audit.data.tables.categories import ANSWERS, mixes_letters, read_categories
 from fldp_audit.data.tables.cells import Cells, Source, as_text, holds
 from fldp_audit.data.tables.dates import DateTexts, date_of, days_of
-from fldp_audit.data.tables.habits import Habit
 from fldp_audit.data.tables.kinds import PADDED, Kinds
 from fldp_audit.data.tables.numbers import NumberTexts
 from fldp_audit.data.tables.texts import Texts, is_among
@@ -77,12 +77,16 @@ class ColumnReader:
     def _needing_point(self) -> Mask:
         return self._rows_needing("point")
 
+    def _needing(self, mark: Mark, rows: slice) -> Mask:
+        needing = self._needing_comma if mark == "comma" else self._needing_point
+        return needing[rows]
+
     def _point_may_group(self, source: Source, rows: slice) -> bool:
         """Whether 1.234 could be over a thousand, as it can where decimal commas are usual."""
-        if source.facts.decimal or source.delimiter in (",", ";", None):
-            return source.facts.decimal == "comma" or (
-                source.delimiter == ";" and not source.facts.decimal
-            )
+        if source.facts.decimal:
+            return source.facts.decimal == "comma"
+        if source.delimiter in (",", ";", None):
+            return source.delimiter == ";"
         return bool(self._needing_comma[rows].any())
 
     @cached_property
@@ -110,8 +114,10 @@ class ColumnReader:
         except pa.ArrowInvalid:
             return None
 
-    def _settled(self, name: str, texts: Texts, habit: Habit, what: str) -> NDArray[np.float64]:
-        odd = texts.rows(np.isnan(np.fmax(*habit.readings.values())))
+    def _settled(
+        self, name: str, texts: Texts, ambiguity: Ambiguity, what: str
+    ) -> NDArray[np.float64]:
+        odd = texts.rows(np.isnan(np.fmax(*ambiguity.readings.values())))
         if len(odd):
             text = texts.distinct[texts.index[odd[0]]].as_py()[:60]
             raise self.cells.refuse(
@@ -122,7 +128,7 @@ class ColumnReader:
                 f' Else mend it or use --drop, or under [columns."{name}"] in the study file give'
                 " what to `replace` it with, or its `kind`.",
             )
-        values, inferences = habit.read(self.cells, name, texts)
+        values, inferences = ambiguity.read(self.cells, name, texts)
         self.inferences += inferences
         return values
 
@@ -173,24 +179,25 @@ class ColumnReader:
         self, name: str, texts: Texts, numbers: NumberTexts, facts: ColumnFacts
     ) -> Numbers:
         with_point = numbers.holding(".")
-        habit = Habit(
-            "decimal",
-            "have decimals or thousands",
-            {mark: numbers.values(mark) for mark in get_args(Mark)},
-            lambda source, rows: with_point & (not self._point_may_group(source, rows)),
-            lambda mark, rows: (self._needing_comma if mark == "comma" else self._needing_point)[
-                rows
-            ],
+        ambiguity = Ambiguity(
+            option="decimal",
+            question="have decimals or thousands",
+            readings={mark: numbers.values(mark) for mark in get_args(Mark)},
+            presumed=lambda source, rows: with_point & (not self._point_may_group(source, rows)),
+            in_other_columns=self._needing,
         )
-        values = self._settled(name, texts, habit, "a number")
+        values = self._settled(name, texts, ambiguity, "a number")
         self._refuse_mixed_units(name, texts, numbers, facts)
         return self._numbers(name, values, facts)
 
     def _as_dates(self, name: str, texts: Texts, dates: DateTexts) -> Numbers:
-        habit = Habit(
-            "date_order", "be day first or month first", dates.readings, lambda *_: dates.is_dotted
+        ambiguity = Ambiguity(
+            option="date_order",
+            question="be day first or month first",
+            readings=dates.readings,
+            presumed=lambda *_: dates.is_dotted,
         )
-        days = self._settled(name, texts, habit, "a date")
+        days = self._settled(name, texts, ambiguity, "a date")
         rows = texts.rows(dates.has_short_year)
         if len(rows) and not self._options.latest_date:
             # Births fill the last century. Dates that only touch its far end are rather yet to come.

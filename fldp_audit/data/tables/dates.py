@@ -48,7 +48,8 @@ def _read(text: str, order: Order, latest: date) -> float:
     year = int(digits)
     if len(digits) == 2:
         year += latest.year // 100 * 100
-        year -= 100 * ((year, month, day) > (latest.year, latest.month, latest.day))
+        if (year, month, day) > (latest.year, latest.month, latest.day):
+            year -= 100
     try:
         return days_of(date(year, month, day)) if len(digits) in (2, 4) else np.nan
     except ValueError:

@@ -87,10 +87,8 @@ class _Reading:
         try:
             if suffix == ".zip":
                 return self._archive(file)
-            reader, source = (
-                _READERS[suffix],
-                Source(file.name, self._options.facts_of_file(file.name)),
-            )
+            reader = _READERS[suffix]
+            source = Source(file.name, self._options.facts_of_file(file.name))
             if suffix == ".sas7bdat":
                 folder: Any = file.parent
                 beside = (folder / f"{stem}.sas7bcat" for stem in (file.stem, "formats"))
@@ -165,6 +163,6 @@ def read_tables(path: Path, options: DataOptions) -> Cells:
         wanted = (each for each in _entries(path) if each.name not in options.ignore_file)
         dataset.check_bytes(sum(each.stat().st_size for each in wanted if is_table(each)))
     cells = reading.folder(path, str(path)) if path.is_dir() else reading.table(path)
-    for name in options.files.keys() - reading.names:
-        raise Refusal(f"The study describes the file {name!r}, which is not in {path}.")
+    if absent := sorted(options.files.keys() - reading.names):
+        raise Refusal(f"The study describes the file {absent[0]!r}, which is not in {path}.")
     return cells

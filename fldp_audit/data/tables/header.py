@@ -101,7 +101,7 @@ class Header:
                 )
         skipped = sum(any(cell.strip() for cell in row) for row in rows[:title])
         note = Note(f"{counted(skipped, 'row')} above the table in {source} counted as a title.")
-        return cls(names, above_data, (note,) * bool(skipped))
+        return cls(names, above_data, (note,) if skipped else ())
 
     def cells(
         self,

@@ -28,7 +28,13 @@ _SAVED_INDEX = re.compile(r"index|level 0|unnamed 0( \d)?|column 1|rownames?")
 _SOMETHING_ELSE = re.compile(
     r"doctor|physician|surgeon|nurse|provider|ward|site|hospital|clinic|cent(re|er)|branch|product|drug|type"
 )
-_FEWEST_VALUES = 20
+# A column with fewer different values is no identifier, unless it has as few rows, and 5 or more.
+_FEWEST_VALUES, _FEWEST_IN_SHORT_COLUMN = 20, 5
+_OPENING_ROWS = 1000  # in which most measurements repeat, which spares counting all values
+_KEYS_SAMPLED = 200  # for their shape
+_LONG_NUMBER = 1e6  # few measurements have seven digits in every row
+_NEARLY_ALL = 0.99  # of the rows; a few may have been entered twice
+_WIDEST_RUN = 3  # times the rows: the span of running numbers, of which some were left out
 
 
 def words_of(name: str) -> str:
@@ -41,8 +47,18 @@ def is_named_as_identifier(name: str) -> bool:
 
 def _are_serial(keys: list[str]) -> bool:
     """Like P0001 and P0002: one prefix, and then many digits."""
-    shapes = {re.sub(r"\d", "0", key) for key in keys[:: max(len(keys) // 200, 1)]}
+    shapes = {re.sub(r"\d", "0", key) for key in keys[:: max(len(keys) // _KEYS_SAMPLED, 1)]}
     return len(shapes) == 1 and bool(re.fullmatch(r"[^\W\d]+[-_]?0{4,}", shapes.pop()))
+
+
+def _are_nearly_unique_texts(distinct: int, rows: int) -> bool:
+    """Under two rows a value, or under five where there are more values than a usual list has."""
+    return distinct > rows / 2 or distinct > max(rows / 5, 100)
+
+
+def _are_many(distinct: int, rows: int) -> bool:
+    """Under 50 rows a value, or over 500 values. It takes a telling name or shape besides."""
+    return distinct > min(rows / 50, 500)
 
 
 def identifier_reason(
@@ -55,29 +71,30 @@ def identifier_reason(
     is_named, is_index = is_named_as_identifier(name), bool(_SAVED_INDEX.fullmatch(words_of(name)))
     if isinstance(column, Categories):
         rows, distinct = int((column.codes >= 0).sum()), len(column.keys) - 2 * margin
-        nearly_unique = distinct > rows / 2 or distinct > max(rows / 5, 100)
+        nearly_unique = _are_nearly_unique_texts(distinct, rows)
     elif margin and not (is_named or is_index):
         return None
     else:
         values = column.values[~np.isnan(column.values)]
-        opening = values[:1000]
+        opening = values[:_OPENING_ROWS]
         if column.kind != "number" or not len(values) or (values != np.floor(values)).any():
             return None
         repeats = len(np.unique(opening)) < len(opening)
-        if not (is_named or is_index) and np.abs(opening).min() < 1e6 and repeats:
+        if not (is_named or is_index) and np.abs(opening).min() < _LONG_NUMBER and repeats:
             return None
         rows, distinct = len(values), min(pc.count_distinct(cells).as_py(), len(values))
         distinct -= margin
         # Measurements may all differ too, but they do not count up or all have the same many digits.
-        counts_up = np.ptp(values) < 3 * rows or (np.diff(values) > 0).all()
-        nearly_unique = distinct >= rows * 0.99 and bool(counts_up or values.min() >= 1e6)
-    if distinct < min(_FEWEST_VALUES, max(rows, 5)):
+        counts_up = np.ptp(values) < _WIDEST_RUN * rows or (np.diff(values) > 0).all()
+        are_long = values.min() >= _LONG_NUMBER
+        nearly_unique = distinct >= rows * _NEARLY_ALL and bool(counts_up or are_long)
+    if distinct < min(_FEWEST_VALUES, max(rows, _FEWEST_IN_SHORT_COLUMN)):
         return None
-    if is_index and distinct > min(rows / 50, 500):
+    if is_index and _are_many(distinct, rows):
         return "it seems to be the row numbers that a data frame was saved with"
     if nearly_unique:
         return "its values are nearly as many as the rows"
-    if distinct > min(rows / 50, 500):
+    if _are_many(distinct, rows):
         if is_named:
             return "its name says so, and it has many different values"
         if isinstance(column, Categories) and _are_serial(column.keys):
@@ -89,8 +106,10 @@ def people_with_several_rows(cells: Cells, names: list[str]) -> tuple[str, str] 
     """Of the identifiers `names`, the one that best tells whose a row is if it repeats, and a remark."""
 
     def rank(name: str) -> int:
-        matches = [each.search(words_of(name)) for each in (_PERSONS_NUMBER, _PERSONS_NAME)]
-        return 0 if matches[0] else 2 if matches[1] else 1
+        """A person's number comes first. A name comes last, since two people may share it."""
+        if _PERSONS_NUMBER.search(words_of(name)):
+            return 0
+        return 2 if _PERSONS_NAME.search(words_of(name)) else 1
 
     for name in sorted(names, key=rank):
         words = words_of(name)

@@ -24,10 +24,13 @@ _OTHER_PAIRS = (
     ("falsch", "wahr"),
     ("faux", "vrai"),
 )
-_REMEDY = (
-    "If they are one, mend the cells, or give `replace` for the column in the study file. If not,"
-    " declare every {role} with {option}."
-)
+
+
+def _remedy(role: str = "class", option: str = "--classes") -> str:
+    return (
+        "If they are one, mend the cells, or give `replace` for the column in the study file. If"
+        f" not, declare every {role} with {option}."
+    )
 
 
 def label_column(cells: Cells, options: DataOptions) -> str:
@@ -55,10 +58,9 @@ def complete(
 def refuse_near_duplicates(
     cells: Cells, name: str, values: Categories, role: str, option: str
 ) -> None:
-    for rare, common in near_duplicates(values):
-        problem = f"is nearly the {role} {values.names[common]!r}. " + _REMEDY.format(
-            role=role, option=option
-        )
+    if pair := next(near_duplicates(values), None):
+        rare, common = pair
+        problem = f"is nearly the {role} {values.names[common]!r}. {_remedy(role, option)}"
         raise cells.refuse(int((values.codes == rare).argmax()), name, problem)
 
 
@@ -72,8 +74,7 @@ def refuse_own_classes(cells: Cells, name: str, labels: Categories, sites: Categ
     if len(sites.keys) > 1 and len(apart) and not all(map(str.isdigit, labels.keys)):
         problem = (
             f"is a class of the site {sites.names[apart[-1]]!r}, which shares none with the others. It"
-            " may have its own words for theirs. "
-            + _REMEDY.format(role="class", option="--classes")
+            f" may have its own words for theirs. {_remedy()}"
         )
         raise cells.refuse(int((sites.codes == apart[-1]).argmax()), name, problem)
 
@@ -101,9 +102,7 @@ def _as_yes_and_no(reader: ColumnReader, name: str, labels: Categories) -> Categ
 
 def _two_vocabularies(cells: Cells, name: str, labels: Categories, code: int) -> Refusal:
     others = ", ".join([each for each in labels.names if each != labels.names[code]][:8])
-    problem = f"may be another spelling of one of {others}. " + _REMEDY.format(
-        role="class", option="--classes"
-    )
+    problem = f"may be another spelling of one of {others}. {_remedy()}"
     return cells.refuse(int((labels.codes == code).argmax()), name, problem)
 
 

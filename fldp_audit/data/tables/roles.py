@@ -37,14 +37,10 @@ def read_people(cells: Cells, name: str) -> Categories:
 
 def _usual_spellings(texts: Texts, sites: Categories, people: Categories | None) -> Categories:
     """A site is named as most of its rows spell it. A person's rows count once: their number is private."""
-    index = texts.index
+    index, distinct = texts.index, len(texts.distinct)
     if people:
-        index = np.unique(people.codes.astype(np.int64) * len(texts.distinct) + index) % len(
-            texts.distinct
-        )
-    counts = zip(
-        np.bincount(index, minlength=len(texts.distinct)), texts.distinct.to_pylist(), strict=True
-    )
+        index = np.unique(people.codes.astype(np.int64) * distinct + index) % distinct
+    counts = zip(np.bincount(index, minlength=distinct), texts.distinct.to_pylist(), strict=True)
     spellings = [text for _, text in sorted(counts)]
     usual = dict(zip(keys_of(spellings), spellings, strict=True))
     return replace(sites, names=[usual[key] for key in sites.keys])
@@ -113,11 +109,10 @@ def _allow_lacking(
             remedy = (
                 "Leave it out with --drop, or give --keep to have it missing where it is lacking."
             )
-            for other in sorted(
-                (having[0][0].lacks - lacking[0].lacks) & used - facts.keys() - kept
-            ):
+            in_its_place = having[0][0].lacks - lacking[0].lacks
+            if aliases := sorted(in_its_place & (used - facts.keys() - kept)):
                 raise Refusal(
-                    f"{absence} It may be named {other!r} there. If so, rename it. {remedy}"
+                    f"{absence} It may be named {aliases[0]!r} there. If so, rename it. {remedy}"
                 )
             rows = np.concatenate([np.arange(each.start, each.stop) for _, each in having])
             doubt = (
@@ -152,7 +147,9 @@ def _group(
             f"--group takes a column of at most {MOST_GROUP_VALUES} values, and {name!r} has"
             f" {len(group.keys):,}. Add a column with a few bands of it."
         )
-    for code in range(0 if facts.categories else len(group.keys)):
+    if facts.categories:
+        return group
+    for code in range(len(group.keys)):
         rows = np.flatnonzero(group.codes == code)
         problem = (
             "is a group of too few to be named in the report. List every value that could occur as"
@@ -218,9 +215,9 @@ def dataset_of(
         known[name] = replace(known.get(name, ColumnFacts()), kind="text")
     label = label_column(cells, options)
     site, person, event = (name and cells.find(name) for name in options.roles[1:])
-    for both in {label, event} & {site, person} - {None}:
+    if both := [name for name in (label, event) if name is not None and name in (site, person)]:
         raise Refusal(
-            f"The label {both!r} cannot also name the site or the person, which are public."
+            f"The label {both[0]!r} cannot also name the site or the person, which are public."
         )
     if label == event:
         raise Refusal(
@@ -246,7 +243,7 @@ def dataset_of(
     grouping = (name for name in map(cells.find, options.group) if name != site)
     groups = {n: _group(reader, n, known.get(n, ColumnFacts()), columns.get(n)) for n in grouping}
 
-    # Only the text of unused columns and of those under --keep stays, and it is read only if it is asked for.
+    # Only the text of unused columns and of those under --keep stays, to be read on demand.
     spare = {
         name: each if name in unused or name in kept else pa.chunked_array([], pa.string())
         for name, each in cells.columns.items()

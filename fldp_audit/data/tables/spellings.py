@@ -11,9 +11,8 @@ from fldp_audit.data.dataset import Categories
 
 _MOST_VALUES = 1000
 _RARER = 5  # times, for a slip of the hand
-_SHORTEST_WORD = (
-    4  # shorter ones, like the A in "Ward A" or the II in "Stage II", differ on purpose
-)
+# Shorter words, like the A in "Ward A" or the II in "Stage II", differ on purpose.
+_SHORTEST_WORD = 4
 _LONG = 12  # letters, in which two may slip
 
 
@@ -27,7 +26,7 @@ def _is_slip(rare: str, common: str) -> bool:
     has_same_digits = re.findall(r"\d+", rare) == re.findall(r"\d+", common)
     if not (has_same_digits and all(re.fullmatch(r"[^\W\d]+", each) for each in differing)):
         return False
-    is_near = OSA.distance(rare, common) <= 1 + (len(common) >= _LONG)
+    is_near = OSA.distance(rare, common) <= (2 if len(common) >= _LONG else 1)
     return is_near and min(map(len, differing)) >= _SHORTEST_WORD
 
 

@@ -40,11 +40,8 @@ def _with_labels(
     is_missing = is_among(codes, missing) | is_among(labels, missing)
     is_answer = ~is_missing & [not _NO_ANSWER.fullmatch(each.strip()) for each in by_code.values()]
     is_role = name_key(name) in (name_key(each) for each in options.roles if each)
-    if (
-        is_role
-        and options.task in ("regression", "survival")
-        and name_key(name) in (name_key(e or "") for e in (options.label, options.event))
-    ):
+    is_target = name_key(name) in (name_key(each or "") for each in (options.label, options.event))
+    if is_role and is_target and options.task in ("regression", "survival"):
         is_role, facts = False, replace(facts, kind="number")
     are_codes = (
         is_role or pa.types.is_string(stored.type) or facts.categories or facts.kind == "category"
@@ -80,9 +77,8 @@ def read_statistical(
     try:
         about = read(metadataonly=True)[1]
         check_table(about.number_rows or 0, about.number_columns)
-        if (
-            kind != "por" and not about.file_encoding
-        ):  # old Stata files and SAS transports do not say
+        # Old Stata files and SAS transports do not name their encoding.
+        if kind != "por" and not about.file_encoding:
             settings["encoding"] = source.facts.encoding or "utf-8"
         values, about = read()
         sets = about.value_labels

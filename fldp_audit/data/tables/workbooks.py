@@ -48,7 +48,7 @@ def _fill_merged(rows: list[list[Any]], ranges: Any, first_row: int) -> None:
 def read_workbook(content: bytes, source: Source, options: DataOptions) -> Cells:
     workbook = CalamineWorkbook.from_filelike(io.BytesIO(content))
     name = _chosen_sheet(workbook, source)
-    has_ranges = source.facts.fill_merged and not str(source).lower().count(".ods")
+    has_ranges = source.facts.fill_merged and ".ods" not in str(source).lower()
     sheet = workbook.get_sheet_by_name(name, load_merged_cells=has_ranges)
     check_table(sheet.total_height, sheet.total_width)
     rows = sheet.to_python(skip_empty_area=False)

@@ -1,4 +1,4 @@
-"""Each file's own decimal mark, and its own order of day and month."""
+"""Cells such as 1,234 and 01/02/2024, which can be read in two ways. Each file settles its own."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,13 +15,14 @@ from fldp_audit.study import flag
 
 
 @dataclass(frozen=True)
-class Habit:
+class Ambiguity:
     """Two ways of reading the distinct texts of one column."""
 
-    option: str
-    question: str
+    option: str  # by which the user can settle it
+    question: str  # the end of the sentence "This cell may ..."
     readings: dict[Any, NDArray[np.float64]]  # NaN where a text cannot be read that way
     presumed: Callable[[Source, slice], Mask]  # texts that go the first way unless others object
+    # The rows in which a cell of any column can be read only that way.
     in_other_columns: Callable[[Any, slice], Mask | bool] = lambda way, rows: False
 
     def _remedy(self, cells: Cells, source: Source) -> str:
