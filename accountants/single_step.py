@@ -1,6 +1,7 @@
 """The exact privacy profile of one step, rounded up."""
 
 import math
+from functools import lru_cache
 
 import numpy as np
 
@@ -27,6 +28,7 @@ def step_delta(loss: PrivacyLoss, epsilon: float, side: int = 1) -> float:
     return max(_one_way_delta(way, epsilon, side) for way in _directions(loss))
 
 
+@lru_cache(maxsize=256)  # a report asks for the same step again and again
 def step_epsilon(loss: PrivacyLoss, delta: float) -> float:
     """An upper bound on the step's ε at `delta`, in both directions. `delta` may be 0."""
     pure = max(way.highest for way in _directions(loss)) * (1 + ROUNDING) + ROUNDING

@@ -24,7 +24,8 @@ _TRIALS_WITHOUT_CLAIM = 0.01  # as a fraction of those
 # which is published, and so must not follow from how long anything took on private rows.
 _TWIN_STEPS_A_SECOND = 7e7
 _MOST_CLIENTS = 4
-_LARGEST_BLOCK = 1 << 16  # runs a side in one task, for a twin of one client
+_LARGEST_BLOCK = 1 << 18  # runs a side in one task, for a twin of one client
+_LONGEST_TASK_SECONDS = 2.0  # of work, since a deadline is heeded only between tasks
 _SMALLEST_BLOCK, _SHARED_BLOCK = 1 << 6, 1 << 12
 _NEGLIGIBLE_SECONDS = 0.1
 _MAIN_FRACTION = 0.7
@@ -102,7 +103,8 @@ def _play(group: _SharedRuns, trainer: Trainer, allowance: Allowance) -> list[Sc
     affordable = (allowance.seconds - overhead) * cores / a_run
     pairs = max(int(min(affordable, group.most_trials)) // 2, _SMALLEST_BLOCK)
     # The overhead is Python's, which threads cannot share.
-    largest = max(_LARGEST_BLOCK // len(twin.plan.clients), _SHARED_BLOCK)
+    in_time = _LONGEST_TASK_SECONDS / (2 * a_run)
+    largest = max(min(_LARGEST_BLOCK / len(twin.plan.clients), in_time), _SHARED_BLOCK)
     tasks = cores * math.ceil(pairs / largest / cores) if pairs > _SHARED_BLOCK else 1
     blocks = []
     for block in allowance.workers.map(

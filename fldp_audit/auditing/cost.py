@@ -38,7 +38,8 @@ def _a_record(trainer: Trainer) -> float:
         )
         if isinstance(layer, nn.RNNBase):
             products = sum(each.numel() for each in weights) * math.prod(first.shape[:-1])
-        seconds += _A_PRODUCT * products * (not isinstance(layer, nn.Embedding))
+        if not isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+            seconds += _A_PRODUCT * products
         seconds += _AN_ACTIVATION * first.numel()
 
     for layer in model.modules():

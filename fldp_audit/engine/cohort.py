@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from fldp_audit.common.arrays import Indices
 
 _STACK_VALUES = 1 << 19  # weights and batch values in one stack, so that it stays in cache
+_TINY_MODEL_VALUES = 8  # such models go in longer stacks, or their threads would wait on each other
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,7 @@ class Cohort:
         if (parameters, input_size) not in self._stacks:
             order = np.argsort(-(self.batch_sizes + 1) * self.steps, kind="stable")
             values = parameters + (self.batch_sizes + 2) * input_size
+            values[values <= _TINY_MODEL_VALUES] = 1
             stacks = self._stacks[parameters, input_size] = []
             while len(order):
                 models, order = np.split(

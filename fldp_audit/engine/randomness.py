@@ -9,7 +9,7 @@ import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
-_PAIRS_AT_ONCE = 1 << 15  # keeps the intermediate arrays in cache
+_PAIRS_AT_ONCE = 1 << 16  # near the cache, yet long enough for threads not to wait on each other
 _ZEROS = memoryview(bytes(8 * _PAIRS_AT_ONCE))
 _TAIL_BITS = 8
 

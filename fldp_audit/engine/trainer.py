@@ -165,7 +165,9 @@ class Trainer:
 
         random, (fewest_steps, most_steps) = SecureRandom(), cohort.step_range
         is_one_step = most_steps == 1
-        weights = start.expand(len(cohort), -1).clone(memory_format=torch.contiguous_format)
+        weights = start.expand(len(cohort), -1).contiguous()
+        if not is_one_step and weights.data_ptr() == start.data_ptr():
+            weights = weights.clone()
         velocity = torch.zeros_like(weights) if recipe.momentum or recipe.is_adam else None
         square = torch.zeros_like(weights) if recipe.is_adam else None
         batch_sizes = column(cohort.batch_sizes_in_float32)
@@ -199,10 +201,10 @@ class Trainer:
                 elif velocity is not None:
                     direction = torch.add(direction, velocity, alpha=recipe.momentum, out=velocity)
                 if is_one_step:
-                    torch.mul(direction, step_sizes, out=weights)
+                    update = direction.mul_(step_sizes)
                 else:
                     weights.addcmul_(direction, step_sizes)
-        return weights if is_one_step else weights.sub_(start)
+        return update if is_one_step else weights.sub_(start)
 
     def updates(
         self,

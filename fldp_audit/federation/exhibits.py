@@ -27,9 +27,8 @@ def exhibited_rounds(plan: Plan, parameters: int) -> list[int]:
     draws = sum(each.units * each.sample_rate * each.steps for each in plan.clients)
     if draws > _MOST_DRAWS:
         return []
-    vectors = 2 + min(
-        len(plan.clients), MOST_CLIENTS
-    )  # the models before and after, and the updates
+    # The models before and after, and the updates.
+    vectors = 2 + min(len(plan.clients), MOST_CLIENTS)
     return plan.released_rounds[: min(_MOST_ROUNDS, _MOST_VALUES // (parameters * vectors))]
 
 

@@ -211,7 +211,9 @@ def test_an_audit_is_complete_although_each_worker_dies(cluster, address, tmp_pa
             psutil.Process(victim).kill()
 
     monkeypatch.setattr(Cluster, "map", spy)
-    run = fldp_audit.train(data="breast-cancer", epsilon=3, rounds=10, clients=2, out=tmp_path / "run")
+    run = fldp_audit.train(
+        data="breast-cancer", epsilon=3, rounds=10, clients=2, out=tmp_path / "run"
+    )
     found = fldp_audit.audit(
         run.folder,
         scheduler=address,

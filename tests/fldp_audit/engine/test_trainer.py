@@ -55,7 +55,7 @@ def test_normals_are_normal_and_uncorrelated():
         stats.binomtest(int((np.abs(values) > 4).sum()), len(values), 2 * stats.norm.sf(4)).pvalue
         > 1e-5
     )
-    for lag in (1, 1 << 15, 1 << 16):
+    for lag in (1, 1 << 16, 1 << 17):
         assert abs(np.corrcoef(values[lag:] ** 2, values[:-lag] ** 2)[0, 1]) < 5 / np.sqrt(
             len(values)
         )
