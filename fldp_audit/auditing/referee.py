@@ -54,8 +54,8 @@ class Referee:
     def __init__(self, options: AuditOptions, dataset: Dataset | None) -> None:
         games = [game(options) for game in GAMES]
         known = list(dict.fromkeys(name for game in games for name in game.names))
-        for name in sorted(set(options.attack) - set(known)):
-            raise unknown("attack", name, known)
+        if others := set(options.attack) - set(known):
+            raise unknown("attack", min(others), known)
         self._options, self._games = options, [game for game in games if game.is_requested]
         self._on_real_rows = [game for game in self._games if isinstance(game, RealRowGame)]
         self._notes = []

@@ -46,6 +46,8 @@ def dataset_of_arrays(
         if name in found
     }
     table = {"label": y} | roles
+    if "event" in found and is_test is not None and options.task == "survival":
+        raise Refusal("The rows of x_test have no event. For survival, put all rows in x.")
     if "event" in found and is_test is None:
         table["event"], options = found["event"], replace(options, event="event")
     if x.ndim == 2 and x.shape[1] <= _WIDEST_TABLE and built_in_model and not as_is:

@@ -204,10 +204,8 @@ class Lockstep(TorchFunctionMode):
             raise
 
     def _call(self, func: Function, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Any:
-        tensors, target = (
-            tensors_in(kwargs.values(), tensors_in(args, [])),
-            target_of(kind, args, kwargs),
-        )
+        tensors = tensors_in(kwargs.values(), tensors_in(args, []))
+        target = target_of(kind, args, kwargs)
         held: list[_Held] = [each for tensor in tensors if (each := getattr(tensor, _HELD, None))]
         is_switch = kind.name == "_set_grad_enabled"
         # Only an autograd.Function turns gradients off without a call that passes through here.

@@ -39,7 +39,8 @@ def names_of_categories(dataset: Dataset, codes: Codes) -> Names:
                 present, slots_of(code, replace(column, codes=present)), strict=True
             ):
                 own = names.setdefault(code.name, {}).setdefault(int(slot), [])
-                own += ["missing" if value < 0 else column.names[value]] * (len(own) < _MOST_NAMES)
+                if len(own) < _MOST_NAMES:
+                    own.append("missing" if value < 0 else column.names[value])
     return names
 
 
@@ -72,8 +73,8 @@ class Released:
 
     def read(self, data: Any, reading: Mapping[str, Any] | None = None) -> NewRecords:
         given = {name: value for name, value in (reading or {}).items() if value is not None}
-        for name in sorted(given.keys() - set(PREDICTION_OPTIONS)):
-            raise Refusal(f"{name} is no option of a prediction.")
+        if others := given.keys() - set(PREDICTION_OPTIONS):
+            raise Refusal(f"{min(others)} is no option of a prediction.")
         options = Study.of(Study(**self._reading), given).data
         found = read_new(data, self.schema, self.encoding.columns, options)
         dataset = with_encoders(found.dataset, options.encoder or self._encoder)

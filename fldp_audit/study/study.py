@@ -82,8 +82,8 @@ class Study:
 
     @spelled_out
     def __init__(self, **options: Unpack[StudyKeywords]) -> None:
-        for key in sorted(options.keys() - set(_KEYS)):
-            raise unknown("key", key, _KEYS)
+        if others := options.keys() - set(_KEYS):
+            raise unknown("key", min(others), _KEYS)
         given = {key: value for key, value in options.items() if value is not None}
         for group in _ALTERNATIVES:
             if len(clashing := [name for name in group if _is_set(given.get(name))]) > 1:
