@@ -5,6 +5,7 @@ For output distributions P and Q the loss is L = log(dP/dQ), drawn under P. A me
 """
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol, Self
 
@@ -29,7 +30,7 @@ class Pieces(NamedTuple):
     loss_error: Floats  # absolute, of loss and of where the piece ends
 
 
-class PrivacyLoss(Protocol):
+class PrivacyLoss(Hashable, Protocol):
     @property
     def highest(self) -> float:
         """No loss is larger than this."""

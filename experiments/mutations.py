@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 from pyarrow import csv
 
 import fldp_audit
@@ -98,6 +99,10 @@ def _workload(name: str, folder: Path) -> dict[str, Any]:
     return table | ({"model": f"{folder}/slow.py:model", "rounds": 5} if name == "slow" else {})
 
 
+def _device() -> dict[str, Any]:
+    return {"device": "cuda" if torch.cuda.is_available() else "cpu"}
+
+
 def _plant(fault: Fault, folder: Path) -> None:
     for package in fldp_audit, accountants, attacks:
         copy = folder.joinpath(*package.__name__.split("."))
@@ -112,7 +117,7 @@ def _faulty_run(fault: Fault) -> Result:
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
         _plant(fault, folder)
-        settings = _workload(fault.workload, folder) | {"epsilon": 3, "out": "run"}
+        settings = _workload(fault.workload, folder) | _device() | {"epsilon": 3, "out": "run"}
         options = [str(word) for name, value in settings.items() for word in (flag(name), value)]
         for command in ["train", *options, *fault.options.split()], ["audit", "run"]:
             done = subprocess.run(
@@ -139,7 +144,7 @@ def _honest_run(number: int) -> Result:
     workload = ("heart", "table", "heart", "table", "heart", "cnn")[number % 6]
     with TemporaryDirectory() as scratch:
         settings = _workload(workload, Path(scratch)) | _SETTINGS[number % len(_SETTINGS)]
-        run = api.train(out=Path(scratch, "run"), epsilon=3, seed=number, **settings)
+        run = api.train(out=Path(scratch, "run"), epsilon=3, seed=number, **settings, **_device())
         found = api.audit(run.folder, attack="canary", audit_seconds=_SECONDS_OF_AN_HONEST_AUDIT)
     return {"workload": workload, "verdict": found.verdict, "problems": found.problems}
 

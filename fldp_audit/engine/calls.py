@@ -1,8 +1,9 @@
 """What a call of torch does, as far as its name tells, and the tensors among its arguments."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import torch
@@ -30,7 +31,7 @@ _REACHES_MEMORY = re.compile("strided|resize|^set_$|^__set__$|storage|hook|^nump
 
 # For some others, such as `one_hot`, `torch.vmap` lets a bad index reach the next record.
 _SAFE_IN_VMAP = """
-    __getitem__ __setitem__ __get__ t movedim swapaxes permute transpose view reshape view_as reshape_as
+    __get__ t movedim swapaxes permute transpose view reshape view_as reshape_as
     expand expand_as repeat tile roll flip squeeze unfold tril triu diagonal tril_ triu_ cat stack pad type
     to type_as new_zeros new_ones new_full new_empty copy_ fill_ zero_ masked_fill masked_fill_ where add
     sub mul div pow add_ mul_ clamp eq ne lt le gt ge __eq__ __ne__ __rsub__ __rdiv__ __rtruediv__ sum mean
@@ -39,6 +40,7 @@ _SAFE_IN_VMAP = """
     conv_transpose1d conv_transpose2d conv_transpose3d scaled_dot_product_attention rand randn rand_like
     randn_like normal_ uniform_ bernoulli_
 """
+_VIEW_OR_COPY = {"contiguous", "view", "reshape", "flatten", "view_as", "reshape_as"}
 
 
 class Kind(NamedTuple):
@@ -47,7 +49,7 @@ class Kind(NamedTuple):
     writes: bool
     is_never_shared: bool
     reaches_memory: bool
-    suits_vmap: bool
+    may_copy: bool
 
 
 @lru_cache(maxsize=4096)
@@ -60,8 +62,26 @@ def kind_of(function: Function) -> Kind:
         writes=bool(_WRITES.fullmatch(name)),
         is_never_shared=draws or name in _NEVER_SHARED,
         reaches_memory=bool(_REACHES_MEMORY.search(name)),
-        suits_vmap=name in _SAFE_IN_VMAP.split(),
+        may_copy=name in _VIEW_OR_COPY,
     )
+
+
+def _is_plain_index(index: Any, *, may_hold_places: bool) -> bool:
+    """`torch.vmap` misplaces the records' axis if lists of places have a slice between them."""
+    parts = index if type(index) is tuple else (index,)
+    picks = [
+        at for at, each in enumerate(parts) if not isinstance(each, slice | EllipsisType | None)
+    ]
+    if all(type(parts[at]) is int for at in picks):
+        return True
+    are_places = all(each.dtype in (torch.int32, torch.int64) for each in tensors_in(parts, []))
+    return may_hold_places and are_places and picks[-1] - picks[0] == len(picks) - 1
+
+
+def suits_vmap(name: str, args: Sequence[Any]) -> bool:
+    if name in ("__getitem__", "__setitem__"):
+        return _is_plain_index(args[1], may_hold_places=name == "__getitem__")
+    return name in _SAFE_IN_VMAP.split() and (name != "roll" or bool(args and args[0].ndim))
 
 
 def tensors_in(values: Iterable[Any], found: list[Tensor]) -> list[Tensor]:
@@ -91,10 +111,17 @@ def replaced(value: Any, replace: Callable[[Tensor], Any]) -> Any:
     return value
 
 
-def target_of(kind: Kind, args: Iterable[Any], kwargs: dict[str, Any]) -> Tensor | None:
+def target_of(kind: Kind, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
     """The tensor that the call writes to."""
     if kwargs.get("out") is not None:
         return tensors_in([kwargs["out"]], [])[0]
+    # These write to their second argument: a table of embeddings, or running statistics.
+    learns = kind.name in ("batch_norm", "instance_norm") and (
+        kwargs.get("training") or kwargs.get("use_input_stats")
+    )
+    if learns or kwargs.get("max_norm") is not None:
+        second: Tensor | None = args[1] if len(args) > 1 else kwargs.get("running_mean")
+        return second
     if kind.writes or kwargs.get("inplace"):
         return next(iter(tensors_in(kwargs.values(), tensors_in(args, []))), None)
     return None

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
+from fldp_audit.engine.aliases import PossibleAliases, memory_of
 from fldp_audit.engine.calls import (
     FORMS,
     PLACES,
@@ -27,6 +28,7 @@ from fldp_audit.engine.calls import (
     kind_of,
     rebuilt,
     replaced,
+    suits_vmap,
     target_of,
     tensors_in,
 )
@@ -122,6 +124,7 @@ class Lockstep(TorchFunctionMode):
         self.has_told_python = self.has_written = False
         self.may_pad, self.has_padded = True, False  # see `rules.recurrent`
         self.types: Any = ()
+        self._aliases = PossibleAliases()
         self._token, self._tracks_gradients = object(), torch.is_grad_enabled()
         self._reads_random = self._gives_random = self._wrote_random = False
 
@@ -152,6 +155,8 @@ class Lockstep(TorchFunctionMode):
             if tensor.is_meta:
                 raise Unbatchable(_ESCAPES)
             copies = tensor.detach().expand(self.records, *tensor.shape)
+            if self.records == 1:  # whose stride does not show that it is shared
+                copies = copies.clone()
             if tensor.requires_grad and torch.is_grad_enabled():
                 self.watch(
                     copies.requires_grad_(),
@@ -160,6 +165,11 @@ class Lockstep(TorchFunctionMode):
             return copies
         if held.owner is not self._token:
             raise Unbatchable("it keeps a tensor from one batch for the next. Remove that")
+        if self._aliases.is_stale(held.values):
+            raise Unbatchable(
+                "it writes to a tensor that may be a view of another, and then reads the other. Use an"
+                " operation that returns a new tensor"
+            )
         if held.present is not None:
             count = self.agreed(held.present.sum(dim=1).tolist())
             held.values = held.values[held.present].unflatten(0, (self.records, count))
@@ -225,7 +235,10 @@ class Lockstep(TorchFunctionMode):
                 self.values(args[0])
             return func(*args, **kwargs)
         if target is None:
-            return self._for_each(func, kind, args, kwargs, None)
+            result = self._for_each(func, kind, args, kwargs, None)
+            if kind.may_copy and is_own(args[0]) and is_own(result):
+                self._aliases.link(*(getattr(each, _HELD).values for each in (args[0], result)))
+            return result
         if kwargs.get("out") is not None:
             raise Unbatchable(f"it calls {kind.name} with out=. Use the returned tensor instead")
         if not is_own(target):
@@ -237,6 +250,7 @@ class Lockstep(TorchFunctionMode):
         if is_fresh := written.is_fresh:  # autograd is slow to undo a write to a view
             written.values = written.values.clone()
         result = self._for_each(func, kind, args, kwargs, target)
+        self._aliases.note_write(written.values)
         if self._gives_random and not written.is_random:
             # Other views of the target's memory do not know that it has become random.
             written.is_random, self._wrote_random = True, self._wrote_random or not is_fresh
@@ -287,7 +301,7 @@ class Lockstep(TorchFunctionMode):
             return mine[id(target)]
 
         shape = None if target is None else target.shape
-        if kind_of(func).suits_vmap:
+        if self.records > 1 and suits_vmap(kind_of(func).name, arguments[0]):
             # This refuses bad arguments, with some of which `torch.vmap` would mix the records.
             call([values[0].clone() for values in own.values()], torch.clone)
             each = torch.vmap(lambda _, *one: call(one, lambda same: same), randomness="different")
@@ -298,10 +312,8 @@ class Lockstep(TorchFunctionMode):
     def _looped(self, call: Function, own: dict[int, Tensor], target: Tensor | None) -> Any:
         """Each record works on copies, so that it can neither read nor write beyond its own values."""
         apart = [values.unbind() for values in own.values()]
-        results = [
-            call([each[record].clone() for each in apart], torch.clone)
-            for record in range(self.records)
-        ]
+        given = [[each[record].clone() for each in apart] for record in range(self.records)]
+        results = [call(one, torch.clone) for one in given]
         if target is not None:
             return own[id(target)].copy_(torch.stack(results))
         outlines = [replaced(each, lambda tensor: (tensor.shape, tensor.dtype)) for each in results]
@@ -310,5 +322,10 @@ class Lockstep(TorchFunctionMode):
             self.agreed(outlines)
         if not tensors[0]:
             return Shared(results[0])
-        stacked = map(torch.stack, zip(*tensors, strict=True))
-        return replaced(results[0], lambda _: next(stacked))
+        stacked = list(map(torch.stack, zip(*tensors, strict=True)))
+        for values, copy in zip(own.values(), given[0], strict=True):
+            for first, result in zip(tensors[0], stacked, strict=True):
+                if memory_of(first) == memory_of(copy):
+                    self._aliases.link(values, result)
+        remaining = iter(stacked)
+        return replaced(results[0], lambda _: next(remaining))

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fldp_audit.common.errors import Refusal
+from fldp_audit.engine.aliases import memory_of
 from fldp_audit.engine.calls import Function, kind_of, target_of
 
-_HOOKS_AND_FLAGS = vars(nn.Module()).keys() - {"_buffers", "_parameters", "_modules"}
 _NOT_THE_MODELS_OWN = type, FunctionType, ModuleType, Logger, nn.Parameter
 
 
@@ -27,10 +27,7 @@ def _reachable(model: nn.Module) -> list[Any]:
         if id(each) in found or isinstance(each, _NOT_THE_MODELS_OWN):
             continue
         found[id(each)] = each
-        if isinstance(each, nn.Module):
-            found[id(vars(each))] = vars(each)
-            waiting += [value for name, value in vars(each).items() if name not in _HOOKS_AND_FLAGS]
-        elif isinstance(each, dict):
+        if isinstance(each, dict):
             waiting += each.values()
         elif isinstance(each, list | tuple | set | deque):
             waiting += each
@@ -56,8 +53,12 @@ class ModelState:
 
     def restore_containers(self) -> None:
         for container, contents in self._containers:
-            container.clear()
-            (container.update if isinstance(container, dict | set) else container.extend)(contents)
+            if container or contents:  # most are a layer's empty lists of hooks
+                container.clear()
+                if isinstance(container, list | deque):
+                    container.extend(contents)
+                else:
+                    container.update(contents)
 
     def restore_values(self) -> None:
         for tensor, values in self._tensors:
@@ -67,9 +68,9 @@ class ModelState:
 
     def refuse_write(self, target: Tensor) -> None:
         """The parameters are the trainer's weights, or are shared with the model's other copies."""
-        memory = target.untyped_storage().data_ptr() if target.layout == torch.strided else 0
+        memory = memory_of(target) if target.layout == torch.strided else 0
         for name, parameter in self._parameters.items():
-            if memory and parameter.untyped_storage().data_ptr() == memory:
+            if memory and memory_of(parameter) == memory:
                 raise Refusal(
                     f"The model writes to its own parameter {name!r}, which would leak past clipping"
                     " and noise. Compute a new tensor from the parameter instead."

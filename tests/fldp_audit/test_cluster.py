@@ -181,6 +181,15 @@ def test_work_that_cannot_travel_is_a_failure_without_a_traceback(address):
         workers.start(partial(print, (each for each in ())))
 
 
+def test_a_run_that_needs_dask_is_refused_before_it_spends_anything(tmp_path, monkeypatch):
+    monkeypatch.setattr("fldp_audit.engine.workers.find_spec", lambda _: None)
+    with pytest.raises(Refusal, match="'cluster' extra"):
+        fldp_audit.run(
+            data="digits", epsilon=3, scheduler="tcp://127.0.0.1:1", out=tmp_path / "run"
+        )
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_bad_address_is_refused():
     with pytest.raises(Refusal, match="Cannot reach"), workers_at("nonsense://127.0.0.1:1"):
         pass

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from fldp_audit import Failure, Refusal, Study
+from fldp_audit import Failure, Refusal, Study, check
 from fldp_audit.api.simulation import load_data as load
 from fldp_audit.data import built_in, downloads
 
@@ -183,3 +183,10 @@ def test_a_download_is_checked_cached_and_explained(tmp_path, monkeypatch):
     (tmp_path / "cache/set/good").write_text("edited")
     with pytest.raises(Refusal, match="has changed"):
         downloads.fetch("set/good")
+
+
+def test_survival_arrays_with_test_rows_are_refused_for_the_events_that_those_lack():
+    x, times = np.random.default_rng(0).random((40, 3)), np.arange(1.0, 41)
+    data = {"x": x, "y": times, "event": times > 9, "x_test": x, "y_test": times}
+    with pytest.raises(Refusal, match="x_test have no event"):
+        check(data=data, task="survival", epsilon=3)

@@ -305,6 +305,15 @@ def test_opacus_is_passed_over_where_its_norms_would_be_wrong(caplog):
     assert "Use the default engine" in caplog.text
 
 
+def test_opacus_gets_whole_batches_only_where_no_hook_could_mix_them():
+    """It reads torch's private lists of hooks."""
+    model = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, CLASSES))
+    assert Trainer(model, (6,), CLASSES, engine="opacus").backend is OpacusReference
+    for register in model[0].register_forward_hook, model[0].register_forward_pre_hook:
+        with register(lambda *_: None):
+            assert Trainer(model, (6,), CLASSES, engine="opacus").backend is RecordByRecord
+
+
 def test_the_papers_network_has_its_size():
     assert Layout(BUILT_IN["cnn"]((1, 28, 28), 10)).size == 1_199_882
 

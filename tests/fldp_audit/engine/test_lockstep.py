@@ -79,6 +79,29 @@ def written_where_expanded(net, x):
     return x + own.masked_fill_(x < 0, 5)
 
 
+def written_through(view):
+    def change(net, x):
+        x = x.clone()
+        view(x).clamp_(min=-1)
+        return x
+
+    return rarely(change)
+
+
+def sets_a_diagonal(net, x):
+    """It has as many places as the batch has records."""
+    places, pair = torch.arange(40), x.new_zeros(len(x), 40, 6, 40)
+    pair[:, places, :, places] = x
+    return net.first(pair.sum(1).mean(2))
+
+
+def strands_a_hook(net, x):
+    handle = net.first.register_forward_hook(lambda _, __, outputs: outputs + 1)
+    hidden = net.first(x if x.nan_to_num().min() > -4 else -x)
+    handle.remove()
+    return hidden
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -110,6 +133,11 @@ HIDDEN = {
     "a gradient of its own": rarely(lambda net, x: Reversed.apply(net.first(x))),
     "a function of its own": rarely(lambda net, x: Rounded.apply(net.first(x))),
     "gets past the stand-in": rarely(lambda net, x: torch.autograd.Variable(x)),
+    "writes to what may be a copy": written_through(lambda x: x[:, :2].contiguous()),
+    "writes through a view without a rule": written_through(lambda x: x.tensor_split(2, 1)[0]),
+    "sets a diagonal": sets_a_diagonal,
+    "rolls a number": rarely(lambda net, x: x + x[0, 0].roll(1)),
+    "strands a hook": strands_a_hook,
     "catches everything": catches_everything,
     "reads past its record": reads_past_its_record,
     "writes to a shared tensor": writes_to_a_shared_tensor,
@@ -240,6 +268,15 @@ def test_no_record_leaves_a_trace_in_the_model(remember, kind):
     trainer.predict(weights, -50 * features)
     assert trainer.predict(weights, features).equal(before)
     assert not model.frozen
+
+
+@pytest.mark.parametrize("look_up", [nn.functional.embedding, nn.functional.embedding_bag])
+def test_a_lookup_that_shortens_the_rows_of_its_table_is_refused(look_up):
+    def wiring(net, x):
+        return look_up(x[:, :1].long(), net.first.weight, max_norm=9).view(-1, 6)
+
+    with pytest.raises(Refusal, match="writes to its own parameter 'first"):
+        Trainer(Wired(wiring), SHAPE, CLASSES)
 
 
 def test_a_model_that_writes_to_a_parameter_is_refused_though_nothing_changes_yet():

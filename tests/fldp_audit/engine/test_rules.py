@@ -288,6 +288,16 @@ def test_layers(name, device):
     assert_as_alone(Around(function, layer()), device)
 
 
+def test_packed_sequences_are_right_without_their_rules(monkeypatch):
+    kept = {each: rule for each, rule in RULES.items() if "pack" not in each.__name__}
+    monkeypatch.setattr("fldp_audit.engine.batched.RULES", kept)
+    model, features = Around(packed, nn.GRU(SIZE, 3)), torch.randn(SIZE, SIZE, SIZE)
+    features *= torch.ones(SIZE, SIZE).tril()[:, :, None]
+    ours, exact = (kind(model, None) for kind in (Batched, RecordByRecord))
+    ours.listener, weights = lambda _: None, ours.layout.weights_of(model)[None]
+    torch.testing.assert_close(ours.outputs(weights, features), exact.outputs(weights, features))
+
+
 def test_attention_is_right_without_torchs_way_into_it(monkeypatch):
     monkeypatch.delattr(torch.overrides, "redispatch_function")
     test_layers("attention", "cpu")
