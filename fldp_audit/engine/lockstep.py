@@ -46,6 +46,7 @@ Rule = Callable[..., Any]
 WeightGradients = Callable[[Tensor], Iterable[tuple[Tensor, RecordGradients]]]
 
 _HELD = "_fldp_audit_records"
+_ROUND_OFF = 1e-4
 _ESCAPES = (
     "it runs an autograd.Function, a checkpoint, a backward hook or TorchScript. Use torch's own"
     " operations instead"
@@ -90,6 +91,16 @@ def _blank(shape: torch.Size, dtype: torch.dtype) -> Tensor:
     """Code that gets past the `Lockstep` fails on it, or returns a tensor that has no values either."""
     with torch.inference_mode(False):
         return torch.empty(shape[1:], dtype=dtype, device="meta")
+
+
+def _begins_with(result: Any, first: Any, *, is_random: bool) -> bool:
+    """A guard against faults of `torch.vmap`: whether the first record got what it gets alone."""
+    pairs = zip(tensors_in([result], []), tensors_in([first], []), strict=True)
+    return all(
+        each.shape[1:] == alone.shape
+        and (is_random or each[0].allclose(alone, _ROUND_OFF, _ROUND_OFF, equal_nan=True))
+        for each, alone in pairs
+    )
 
 
 def is_own(value: object) -> bool:
@@ -301,12 +312,15 @@ class Lockstep(TorchFunctionMode):
             return mine[id(target)]
 
         shape = None if target is None else target.shape
-        if self.records > 1 and suits_vmap(kind_of(func).name, arguments[0]):
+        kind = kind_of(func)
+        if self.records > 1 and suits_vmap(kind.name, arguments[0]):
             # This refuses bad arguments, with some of which `torch.vmap` would mix the records.
-            call([values[0].clone() for values in own.values()], torch.clone)
+            first = call([values[0].clone() for values in own.values()], torch.clone)
             each = torch.vmap(lambda _, *one: call(one, lambda same: same), randomness="different")
             with suppress(RuntimeError, ValueError, TypeError):
-                return self._handed_over(each(torch.empty(self.records), *own.values()), target)
+                result = each(torch.empty(self.records), *own.values())
+                if target is not None or _begins_with(result, first, is_random=kind.draws):
+                    return self._handed_over(result, target)
         return self._handed_over(self._looped(call, own, target), target)
 
     def _looped(self, call: Function, own: dict[int, Tensor], target: Tensor | None) -> Any:

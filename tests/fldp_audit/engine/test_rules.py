@@ -171,6 +171,11 @@ def test_functions_by_rule_by_vmap_and_in_the_loop(name, without, monkeypatch):
     assert_as_alone(Around(FUNCTIONS[name]))
 
 
+def test_a_wrong_result_of_vmap_is_noticed(monkeypatch):
+    monkeypatch.setattr(lockstep, "suits_vmap", lambda *_: True)
+    assert_as_alone(Around(lambda _, x: x + x[0, 0, 0].roll(1)))  # torch rolls the records
+
+
 def flat(given):
     return [given] if isinstance(given, torch.Tensor) else [e for part in given for e in flat(part)]
 
