@@ -14,12 +14,25 @@ class PossibleAliases:
         # Each tensor is held, so that no other gets its memory.
         self._families: dict[int, dict[int, Tensor]] = {}
         self._stale: set[int] = set()
+        self._needed: dict[int, Tensor] = {}
 
     def link(self, source: Tensor, copy: Tensor) -> None:
         if source.numel() and (one := memory_of(source)) != (other := memory_of(copy)):
             family = self._families.setdefault(one, {one: source})
             family[other] = copy
             self._families[other] = family
+
+    def keep(self, values: Tensor) -> None:
+        """A layer's input, which its weights' gradients will need."""
+        self._needed[memory_of(values)] = values
+
+    def may_be_needed(self, values: Tensor) -> bool:
+        """Whether a write could spoil the backward pass, which autograd would notice only for a view."""
+        memory = memory_of(values)
+        family = self._families.get(memory, {})
+        return bool(family and values.requires_grad) or any(
+            e in self._needed for e in (memory, *family)
+        )
 
     def note_write(self, values: Tensor) -> None:
         written = memory_of(values)

@@ -35,10 +35,11 @@ _SAFE_IN_VMAP = """
     expand expand_as repeat tile roll flip squeeze unfold tril triu diagonal tril_ triu_ cat stack pad type
     to type_as new_zeros new_ones new_full new_empty copy_ fill_ zero_ masked_fill masked_fill_ where add
     sub mul div pow add_ mul_ clamp eq ne lt le gt ge __eq__ __ne__ __rsub__ __rdiv__ __rtruediv__ sum mean
-    max min any all std var norm linalg_vector_norm normalize topk einsum matmul mm bmm baddbmm linear
+    any all std var norm linalg_vector_norm normalize topk einsum matmul mm bmm baddbmm linear
     bilinear cosine_similarity glu prelu layer_norm rms_norm group_norm instance_norm conv1d conv2d conv3d
     conv_transpose1d conv_transpose2d conv_transpose3d scaled_dot_product_attention rand randn rand_like
-    randn_like normal_ uniform_ bernoulli_
+    randn_like normal_ uniform_ bernoulli_ cross_entropy nll_loss binary_cross_entropy mse_loss l1_loss
+    binary_cross_entropy_with_logits smooth_l1_loss huber_loss poisson_nll_loss log_sigmoid logaddexp lgamma
 """
 _VIEW_OR_COPY = {"contiguous", "view", "reshape", "flatten", "view_as", "reshape_as"}
 
@@ -78,7 +79,11 @@ def _is_plain_index(index: Any, *, may_hold_places: bool) -> bool:
     return may_hold_places and are_places and picks[-1] - picks[0] == len(picks) - 1
 
 
-def suits_vmap(name: str, args: Sequence[Any]) -> bool:
+def suits_vmap(name: str, args: Sequence[Any], tensors: Sequence[Tensor]) -> bool:
+    """It depends on no value."""
+    kinds = {each.dtype for each in tensors if each.is_floating_point()}
+    if len(kinds) > 1 and not all(each.ndim for each in tensors):
+        return False  # `torch.vmap` would give a tensor without axes a say in the result's type
     if name in ("__getitem__", "__setitem__"):
         return _is_plain_index(args[1], may_hold_places=name == "__getitem__")
     return name in _SAFE_IN_VMAP.split() and (name != "roll" or bool(args and args[0].ndim))

@@ -47,6 +47,9 @@ WeightGradients = Callable[[Tensor], Iterable[tuple[Tensor, RecordGradients]]]
 
 _HELD = "_fldp_audit_records"
 _ROUND_OFF = 1e-4
+_WRITES_TOO_LATE = (
+    "it writes to a tensor that a gradient may need. Use an operation that returns a new tensor"
+)
 _ESCAPES = (
     "it runs an autograd.Function, a checkpoint, a backward hook or TorchScript. Use torch's own"
     " operations instead"
@@ -93,14 +96,9 @@ def _blank(shape: torch.Size, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape[1:], dtype=dtype, device="meta")
 
 
-def _begins_with(result: Any, first: Any, *, is_random: bool) -> bool:
-    """A guard against faults of `torch.vmap`: whether the first record got what it gets alone."""
-    pairs = zip(tensors_in([result], []), tensors_in([first], []), strict=True)
-    return all(
-        each.shape[1:] == alone.shape
-        and (is_random or each[0].allclose(alone, _ROUND_OFF, _ROUND_OFF, equal_nan=True))
-        for each, alone in pairs
-    )
+def _first_and_alone(result: Any, alone: Any) -> list[tuple[Tensor, Tensor]]:
+    firsts = (each[0] for each in tensors_in([result], []))
+    return list(zip(firsts, tensors_in([alone], []), strict=True))
 
 
 def is_own(value: object) -> bool:
@@ -135,7 +133,7 @@ class Lockstep(TorchFunctionMode):
         self.has_told_python = self.has_written = False
         self.may_pad, self.has_padded = True, False  # see `rules.recurrent`
         self.types: Any = ()
-        self._aliases = PossibleAliases()
+        self.aliases = PossibleAliases()
         self._token, self._tracks_gradients = object(), torch.is_grad_enabled()
         self._reads_random = self._gives_random = self._wrote_random = False
 
@@ -176,7 +174,7 @@ class Lockstep(TorchFunctionMode):
             return copies
         if held.owner is not self._token:
             raise Unbatchable("it keeps a tensor from one batch for the next. Remove that")
-        if self._aliases.is_stale(held.values):
+        if self.aliases.is_stale(held.values):
             raise Unbatchable(
                 "it writes to a tensor that may be a view of another, and then reads the other. Use an"
                 " operation that returns a new tensor"
@@ -239,6 +237,8 @@ class Lockstep(TorchFunctionMode):
             if target is not None:
                 self.has_written = True
                 self._before_write(target)
+                if target.requires_grad and self.uses:
+                    raise Unbatchable(_WRITES_TOO_LATE)
             return func(*args, **kwargs)
         self._reads_random = self._gives_random = any(each.is_random for each in held)
         if func in SIZES:
@@ -248,7 +248,7 @@ class Lockstep(TorchFunctionMode):
         if target is None:
             result = self._for_each(func, kind, args, kwargs, None)
             if kind.may_copy and is_own(args[0]) and is_own(result):
-                self._aliases.link(*(getattr(each, _HELD).values for each in (args[0], result)))
+                self.aliases.link(*(getattr(each, _HELD).values for each in (args[0], result)))
             return result
         if kwargs.get("out") is not None:
             raise Unbatchable(f"it calls {kind.name} with out=. Use the returned tensor instead")
@@ -258,10 +258,12 @@ class Lockstep(TorchFunctionMode):
                 " returns a new tensor, or make the target with x.new_zeros"
             )
         written: _Held = getattr(target, _HELD)
+        if self.aliases.may_be_needed(written.values):
+            raise Unbatchable(_WRITES_TOO_LATE)
         if is_fresh := written.is_fresh:  # autograd is slow to undo a write to a view
             written.values = written.values.clone()
         result = self._for_each(func, kind, args, kwargs, target)
-        self._aliases.note_write(written.values)
+        self.aliases.note_write(written.values)
         if self._gives_random and not written.is_random:
             # Other views of the target's memory do not know that it has become random.
             written.is_random, self._wrote_random = True, self._wrote_random or not is_fresh
@@ -313,15 +315,31 @@ class Lockstep(TorchFunctionMode):
 
         shape = None if target is None else target.shape
         kind = kind_of(func)
-        if self.records > 1 and suits_vmap(kind.name, arguments[0]):
-            # This refuses bad arguments, with some of which `torch.vmap` would mix the records.
-            first = call([values[0].clone() for values in own.values()], torch.clone)
-            each = torch.vmap(lambda _, *one: call(one, lambda same: same), randomness="different")
-            with suppress(RuntimeError, ValueError, TypeError):
-                result = each(torch.empty(self.records), *own.values())
-                if target is not None or _begins_with(result, first, is_random=kind.draws):
-                    return self._handed_over(result, target)
+        if suits_vmap(kind.name, arguments[0], tensors):
+            with suppress(NoRule):
+                return self._handed_over(self._mapped(call, own, kind, target), target)
         return self._handed_over(self._looped(call, own, target), target)
+
+    def _mapped(
+        self, call: Function, own: dict[int, Tensor], kind: Kind, target: Tensor | None
+    ) -> Any:
+        """A lone record comes this way too, so that no record's result depends on its company."""
+        # This refuses bad arguments, with some of which `torch.vmap` would mix the records.
+        alone = call([values[0].clone() for values in own.values()], torch.clone)
+        shared = torch.clone if self.records == 1 else lambda same: same
+        each = torch.vmap(lambda _, *one: call(one, shared), randomness="different")
+        try:
+            result = each(torch.empty(self.records), *own.values())
+        except (RuntimeError, ValueError, TypeError) as failure:
+            raise NoRule from failure
+        pairs = _first_and_alone(result, alone) if target is None else []
+        if any(first.shape != expected.shape for first, expected in pairs):
+            raise NoRule
+        # A guard against faults of `torch.vmap`. It changes the groups, and never the path.
+        is_alike = (a.allclose(b.to(a.dtype), _ROUND_OFF, _ROUND_OFF, True) for a, b in pairs)
+        if self.records > 1 and not kind.draws and not all(is_alike):
+            raise Diverged([2 * record < self.records for record in range(self.records)])
+        return result
 
     def _looped(self, call: Function, own: dict[int, Tensor], target: Tensor | None) -> Any:
         """Each record works on copies, so that it can neither read nor write beyond its own values."""
@@ -340,6 +358,6 @@ class Lockstep(TorchFunctionMode):
         for values, copy in zip(own.values(), given[0], strict=True):
             for first, result in zip(tensors[0], stacked, strict=True):
                 if memory_of(first) == memory_of(copy):
-                    self._aliases.link(values, result)
+                    self.aliases.link(values, result)
         remaining = iter(stacked)
         return replaced(results[0], lambda _: next(remaining))

@@ -3,7 +3,7 @@
 from collections import deque
 from copy import copy
 from logging import Logger
-from types import FunctionType, ModuleType
+from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,17 @@ from fldp_audit.engine.aliases import memory_of
 from fldp_audit.engine.calls import Function, kind_of, target_of
 
 _NOT_THE_MODELS_OWN = type, FunctionType, ModuleType, Logger, nn.Parameter
+
+
+def _slots(value: object) -> dict[str, Any]:
+    """The attributes of an object that keeps them outside a dictionary."""
+    return {
+        name: getattr(value, name)
+        for kind in type(value).__mro__
+        if "__slots__" in vars(kind)
+        for name, member in vars(kind).items()
+        if isinstance(member, MemberDescriptorType) and hasattr(value, name)
+    }
 
 
 def _reachable(model: nn.Module) -> list[Any]:
@@ -33,6 +44,7 @@ def _reachable(model: nn.Module) -> list[Any]:
             waiting += each
         elif hasattr(each, "__dict__") and not isinstance(each, Tensor):
             waiting.append(vars(each))
+        waiting += _slots(each).values()
     return list(found.values())
 
 
@@ -42,6 +54,7 @@ class ModelState:
     def __init__(self, model: nn.Module) -> None:
         self._parameters, parts = dict(model.named_parameters()), _reachable(model)
         self._containers = [(e, copy(e)) for e in parts if isinstance(e, dict | list | set | deque)]
+        self._slotted = [(each, own) for each in parts if (own := _slots(each))]
         self._tensors = [
             (each, each.detach().clone()) for each in parts if isinstance(each, Tensor)
         ]
@@ -52,6 +65,9 @@ class ModelState:
         ]
 
     def restore_containers(self) -> None:
+        for owner, attributes in self._slotted:
+            for name, value in attributes.items():
+                object.__setattr__(owner, name, value)
         for container, contents in self._containers:
             if container or contents:  # most are a layer's empty lists of hooks
                 container.clear()
@@ -62,6 +78,8 @@ class ModelState:
 
     def restore_values(self) -> None:
         for tensor, values in self._tensors:
+            if not tensor.is_leaf:  # a write has tied it to that record's graph
+                tensor.detach_()
             tensor.data = values.clone()
         for array, contents in self._arrays:
             array[...] = contents

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import TypeVar
 
@@ -166,29 +167,36 @@ class RecordByRecord(OneModelBackend):
         super().__init__(model, output_gradient)
         self.chunk = min(max(_GRADIENT_VALUES_AT_ONCE // self.layout.size, 4), 256)
 
-    def _alone(self, record: Tensor) -> Tensor:
+    @contextmanager
+    def _alone(self, record: Tensor) -> Iterator[Tensor]:
+        """Its outputs. The model is put back only afterwards, since a backward hook may write too."""
         state = self.state
         try:
             with ReadOnlyParameters(state):
-                outputs: Tensor = self.model(record.clone())
+                outputs = self.model(record.clone())
+            yield outputs
         finally:
             state.restore_containers()
             state.restore_values()
-        return outputs
 
     @torch.enable_grad()
     def _gradient(self, record: Tensor, label: Tensor) -> Tensor:
-        outputs, parameters = self._alone(record), list(self.parameters.values())
-        if not outputs.requires_grad:
-            return record.new_zeros(self.layout.size)
-        seeds = self.output_gradient(outputs.detach(), label)
-        found = torch.autograd.grad(outputs, parameters, seeds, materialize_grads=True)
+        with self._alone(record) as outputs:
+            if not outputs.requires_grad:
+                return record.new_zeros(self.layout.size)
+            seeds = self.output_gradient(outputs.detach(), label)
+            parameters = list(self.parameters.values())
+            found = torch.autograd.grad(outputs, parameters, seeds, materialize_grads=True)
         dense = (each.to_dense() for each in found)
         return self.layout.flatten(dict(zip(self.parameters, dense, strict=True)))
+
+    def _outputs(self, record: Tensor) -> Tensor:
+        with self._alone(record) as outputs:
+            return outputs.clone()
 
     def gradients(self, features: Tensor, labels: Tensor) -> list[Part]:
         each = list(map(self._gradient, features.split(1), labels.split(1)))
         return [Part(slice(0, self.layout.size), Explicit(torch.stack(each)))]
 
     def forward(self, features: Tensor) -> Tensor:
-        return torch.cat(list(map(self._alone, features.split(1))))
+        return torch.cat(list(map(self._outputs, features.split(1))))

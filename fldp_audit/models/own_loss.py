@@ -9,6 +9,10 @@ from torch import Tensor
 
 from fldp_audit.common.errors import Refusal
 from fldp_audit.common.user_code import load_function
+from fldp_audit.engine.lockstep import Lockstep
+from fldp_audit.engine.obstacles import Diverged
+from fldp_audit.engine.randomness import SecureRandom
+from fldp_audit.engine.rules import RULES
 from fldp_audit.engine.threads import torch_seeded
 from fldp_audit.schema import Task
 
@@ -52,12 +56,22 @@ class OwnLoss:
         except Exception:
             return torch.full_like(output, math.nan)
 
+    @torch.enable_grad()
+    def _in_lockstep(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        step, own = Lockstep(len(labels), RULES, SecureRandom()), outputs.clone().requires_grad_()
+        given = [step.stand_in(each[:, None].clone()) for each in (own, labels)]
+        with step:
+            losses = self.losses(*given)
+        if step.obstacle:
+            raise step.obstacle
+        return torch.autograd.grad(step.values(losses)[:, 0].sum(), own)[0]
+
     def output_gradient(self, outputs: Tensor, labels: Tensor) -> Tensor:
         with torch.inference_mode(False):
-            each = outputs.reshape(-1, outputs.shape[-1]), labels.reshape(-1)
+            each = outputs.detach().reshape(-1, outputs.shape[-1]), labels.reshape(-1)
             try:
-                gradients: Tensor = torch.vmap(self._gradient)(*map(torch.clone, each))
-            except Exception:  # such as an `if` on a value
+                gradients = self._in_lockstep(*each)
+            except (Exception, Diverged):  # such as an `if` on a value
                 alone = (map(torch.clone, part) for part in each)  # a loss may write to its input
                 gradients = torch.stack(list(map(self._gradient_or_nan, *alone)))
         return gradients.view(outputs.shape)

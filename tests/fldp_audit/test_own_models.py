@@ -12,6 +12,8 @@ import fldp_audit
 from fldp_audit.engine import Trainer, trainer
 from fldp_audit.engine.batched import Batched
 from fldp_audit.engine.one_model import RecordByRecord
+from fldp_audit.models.own_loss import OwnLoss
+from fldp_audit.schema import Classification
 from fldp_audit.store.shared import SharedFolder
 
 WORDS, LENGTH = 20, 6
@@ -124,6 +126,15 @@ def test_an_own_loss_gets_the_one_logit_that_the_model_gave(tmp_path):
         for more in ({"loss": loss}, {})
     )
     torch.testing.assert_close(own, usual)
+
+
+def test_a_bad_index_in_an_own_loss_stays_with_its_record():
+    def loss(outputs, labels):
+        return outputs.index_fill(1, (labels > 9).long().max()[None] * -1, 0).sum(1)
+
+    own = OwnLoss(loss, Classification("label", ("a", "b", "c")))
+    gradients = own.output_gradient(torch.ones(3, 3), torch.tensor([0, 50, 1]))
+    assert gradients.tolist() == [[0, 1, 1], [1, 1, 0], [0, 1, 1]]
 
 
 def test_batch_norm_that_must_learn_can_be_replaced():

@@ -42,6 +42,8 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    for each in query, key, value:
+        step.values(each)  # which settles a ragged one's shape
     dimensions, first = query.ndim, query.shape[0]
     require(dimensions >= 3 + enable_gqa and first)
     require(all(each.ndim == dimensions and each.shape[0] == first for each in (key, value)))

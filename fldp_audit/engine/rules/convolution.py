@@ -120,6 +120,8 @@ def _convolution(
     require_shared(weight, bias)
     require(source.ndim == weight.ndim and not torch.is_autocast_enabled(weight.device.type))
     inputs, axes, records = folded(step, source), weight.ndim - 2, step.records
+    if weight.requires_grad:
+        step.aliases.keep(step.values(source))
     stride, dilation = _for_each_axis(stride, axes), _for_each_axis(dilation, axes)
     if padding == "same":
         spans = [apart * (size - 1) for apart, size in zip(dilation, weight.shape[2:], strict=True)]

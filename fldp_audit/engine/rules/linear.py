@@ -46,6 +46,8 @@ def _dense(
     require(weight.ndim == 2 and source.ndim and not torch.is_autocast_enabled(weight.device.type))
     matrix, values = weight.T if is_transposed else weight, step.values(source)
     require(values.numel() and (bias is None or bias.shape == matrix.shape[:1]))
+    if is_trained(weight):
+        step.aliases.keep(values)
     rows = values.reshape(-1, values.shape[-1])
     outputs = affine(rows, matrix, bias)
     by_record = rows.detach().view(step.records, -1, rows.shape[1]) if is_trained(weight) else rows

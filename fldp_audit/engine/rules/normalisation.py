@@ -67,6 +67,7 @@ def _layer_norm(
     eps: float,
 ) -> Tensor:
     require(len(normalized_shape) <= source.ndim)
+    step.aliases.keep(step.values(source))
     records = step.records
     return _scaled_and_shifted(
         step,
@@ -90,6 +91,7 @@ def _group_norm(
     eps: float,
 ) -> Fresh:
     require(source.ndim >= 2)
+    step.aliases.keep(step.values(source))
     outputs = _scaled_and_shifted(
         step,
         lambda values, scale, shift: functional.group_norm(values, num_groups, scale, shift, eps),
@@ -115,6 +117,7 @@ def _batch_norm(
 ) -> Fresh:
     require(not training and source.ndim >= 2)
     require_shared(mean, variance)
+    step.aliases.keep(step.values(source))
     outputs = _scaled_and_shifted(
         step,
         lambda values, scale, shift: functional.batch_norm(

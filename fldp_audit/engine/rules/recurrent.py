@@ -87,6 +87,7 @@ def _layers(
     require_shared(*weights)
     require(len(weights) == layers * directions * count)  # else it has a projection
     require(values.numel() and not torch.is_autocast_enabled(values.device.type))
+    step.aliases.keep(values)
     given = [state] if isinstance(state, Tensor) else state
     firsts = [step.values(each).transpose(0, 1).flatten(1, 2) for each in given]
     values, lasts = values.transpose(0, 1).flatten(1, 2), []
@@ -134,6 +135,7 @@ def _recurrent(
 def _cell(step: Lockstep, function: Function, source: Tensor, state: Any, *weights: Any) -> Any:
     require_shared(*weights)
     require(not torch.is_autocast_enabled(weights[0].device.type))
+    step.aliases.keep(step.values(source))
     given = [state] if isinstance(state, Tensor) else state
     scan, first = _SCANS[function.__name__.removesuffix("_cell")], [folded(step, e) for e in given]
     states = _one_way(step, scan, folded(step, source)[None], first, weights)

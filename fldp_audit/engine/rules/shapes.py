@@ -63,7 +63,7 @@ def _unsqueeze(step: Lockstep, _: Function, source: Tensor, dim: int) -> Tensor:
 
 @rules.of(
     """
-    sum mean prod amax amin max min argmax argmin any all std var logsumexp cumsum cumprod softmax
+    sum mean prod amax amin argmax argmin any all std var logsumexp cumsum cumprod softmax
     log_softmax squeeze unflatten select narrow flip
     """
 )
@@ -74,6 +74,16 @@ def _along(
     require(not args or function.__name__ not in ("flip", "squeeze"))  # which would be more axes
     dims = _axes(dim, source.ndim)
     return function(step.values(source), dims, *args, **kwargs)
+
+
+@rules.of("max min")
+def _extreme(step: Lockstep, function: Function, source: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if args or kwargs:
+        return _along(step, function, source, *args, **kwargs)
+    # Over all axes, ties share the gradient.
+    values = step.values(source).reshape(step.records, -1)
+    require(values.numel())
+    return values.amax(dim=1) if function.__name__ == "max" else values.amin(dim=1)
 
 
 @rules.of("sort argsort")

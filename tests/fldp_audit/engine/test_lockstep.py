@@ -1,6 +1,7 @@
 """No input can make one record affect another, whatever the model's code does with its batch."""
 
 import random
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -243,6 +244,16 @@ def in_an_object(net, x):
     return min(net.helper.seen["lowest"])
 
 
+@dataclass(slots=True)
+class Lowest:
+    value: float = 0.0
+
+
+def in_a_slot(net, x):
+    net.slotted.value = min(net.slotted.value, lowest(x))
+    return net.slotted.value
+
+
 def written_to(name):
     def remember(net, x):
         if lowest(x) < 0:
@@ -255,13 +266,18 @@ def written_to(name):
 @pytest.mark.parametrize("kind", [Batched, RecordByRecord])
 @pytest.mark.parametrize(
     "remember",
-    [in_an_attribute, in_an_object, *map(written_to, ("buffer", "tensor", "frozen", "trained"))],
+    [
+        in_an_attribute,
+        in_an_object,
+        in_a_slot,
+        *map(written_to, ("buffer", "tensor", "frozen", "trained")),
+    ],
 )
 def test_no_record_leaves_a_trace_in_the_model(remember, kind):
     model = Wired(lambda net, x: net.first(x - remember(net, x)))
     model.buffer, model.tensor = nn.Buffer(torch.zeros(1)), torch.zeros(1)
     model.frozen, model.trained = (nn.Parameter(torch.zeros(1), each) for each in (False, True))
-    model.helper = SimpleNamespace(seen={"lowest": []})
+    model.helper, model.slotted = SimpleNamespace(seen={"lowest": []}), Lowest()
     trainer, features = Trainer(model, SHAPE, CLASSES), torch.rand(9, *SHAPE)
     trainer.backend, weights = kind, trainer.layout.weights_of(model)[None]
     before = trainer.predict(weights, features)
@@ -277,6 +293,35 @@ def test_a_lookup_that_shortens_the_rows_of_its_table_is_refused(look_up):
 
     with pytest.raises(Refusal, match="writes to its own parameter 'first"):
         Trainer(Wired(wiring), SHAPE, CLASSES)
+
+
+def test_no_record_leaves_a_trace_through_its_backward_pass():
+    def hooked(net, x):
+        hidden = net.first(x + net.seen)
+        hidden.register_hook(lambda gradient: net.seen.add_(gradient.sum()) is None or None)
+        return hidden
+
+    model = Wired(hooked)
+    model.seen = nn.Buffer(torch.zeros(1))
+    trainer = Trainer(model, SHAPE, CLASSES)
+    weights, batch = (
+        trainer.layout.weights_of(model),
+        (torch.ones(1, 6), torch.tensor([0]), torch.ones(1)),
+    )
+    assert torch.equal(*(trainer.sum_without_dropout(weights, batch, 1) for _ in range(2)))
+
+
+def test_a_write_that_autograd_refuses_for_one_record_fails_for_many_too():
+    def overwrites_an_input(net, x):
+        hidden = net.first(x)
+        hidden[:, :3] += nn.functional.linear(hidden[:, :3], net.last.weight[:, :3])
+        return hidden
+
+    trainer = Trainer(Wired(rarely(overwrites_an_input)), SHAPE, CLASSES)
+    weights = trainer.layout.weights_of(trainer.model)
+    for count in 1, 5:
+        batch = -torch.ones(count, 6), torch.zeros(count).long(), torch.ones(count)
+        assert not trainer.sum_without_dropout(weights, batch, 1).any()
 
 
 def test_a_model_that_writes_to_a_parameter_is_refused_though_nothing_changes_yet():

@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from fldp_audit.engine import lockstep
 from fldp_audit.engine.batched import Batched
+from fldp_audit.engine.layout import Layout
 from fldp_audit.engine.lockstep import Lockstep
 from fldp_audit.engine.observation import without_dropout
 from fldp_audit.engine.one_model import RecordByRecord
@@ -151,6 +152,7 @@ FUNCTIONS = {
     "products": lambda _, x: (x @ x.mT, x[0] @ x, x[0, 0] @ x[0], torch.einsum("bij,bjk->bk", x, x)),
     "shapes": lambda _, x: (x.permute(2, 0, 1), x.view(2, -1), x.expand(2, 3, -1, -1), x.repeat(2, 1, 1)),
     "choices": lambda _, x: (x.where(x > 0, 0), torch.where(x > 0, 1.0, x), x.topk(2).values),
+    "ties": lambda _, x: (x - x.detach()).max() + (x >= 0.07 * x.double().sum()),
     "padding": lambda _, x: (functional.pad(x, (1, 2)), functional.pad(x, (1, 1, 1, 1, 1, 1))),
     "images": lambda _, x: (functional.interpolate(x, 7), functional.max_pool2d(x, 2)),
     "a write through a view": written_through_a_view,
@@ -173,7 +175,11 @@ def test_functions_by_rule_by_vmap_and_in_the_loop(name, without, monkeypatch):
 
 def test_a_wrong_result_of_vmap_is_noticed(monkeypatch):
     monkeypatch.setattr(lockstep, "suits_vmap", lambda *_: True)
-    assert_as_alone(Around(lambda _, x: x + x[0, 0, 0].roll(1)))  # torch rolls the records
+    model = Around(lambda _, x: x + x[0, 0, 0].roll(1))  # torch rolls the records
+    weights, features = Layout(model).weights_of(model)[None], torch.randn(SIZE, SIZE, SIZE)
+    torch.testing.assert_close(
+        *(kind(model, None).outputs(weights, features) for kind in (Batched, RecordByRecord))
+    )
 
 
 def flat(given):
