@@ -1,4 +1,4 @@
-"""Copies that torch, for one record alone, might have made as views."""
+"""Writes in place, whose effect must not depend on whether a reshape made a view or a copy."""
 
 from torch import Tensor
 
@@ -8,7 +8,7 @@ def memory_of(values: Tensor) -> int:
 
 
 class PossibleAliases:
-    """A write to one of them leaves the others stale. That matters only if they are read again."""
+    """A family has copies that one record alone might have had as views. A write leaves the others stale."""
 
     def __init__(self) -> None:
         # Each tensor is held, so that no other gets its memory.

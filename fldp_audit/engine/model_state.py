@@ -3,6 +3,7 @@
 from collections import deque
 from copy import copy
 from logging import Logger
+from operator import is_
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
@@ -48,6 +49,12 @@ def _reachable(model: nn.Module) -> list[Any]:
     return list(found.values())
 
 
+def _is_unchanged(container: Any, contents: Any) -> bool:
+    if len(container) != len(contents) or not all(map(is_, container, contents)):
+        return False
+    return not isinstance(container, dict) or all(map(is_, container.values(), contents.values()))
+
+
 class ModelState:
     """All that the model holds now. Its parameters are not put back, since it may not write to them."""
 
@@ -69,7 +76,8 @@ class ModelState:
             for name, value in attributes.items():
                 object.__setattr__(owner, name, value)
         for container, contents in self._containers:
-            if container or contents:  # most are a layer's empty lists of hooks
+            # One that copies of the model share, such as an enum's, is in use by other threads.
+            if (container or contents) and not _is_unchanged(container, contents):
                 container.clear()
                 if isinstance(container, list | deque):
                     container.extend(contents)
