@@ -311,10 +311,12 @@ def test_no_record_leaves_a_trace_through_its_backward_pass():
     assert torch.equal(*(trainer.sum_without_dropout(weights, batch, 1) for _ in range(2)))
 
 
-def test_a_write_that_autograd_refuses_for_one_record_fails_for_many_too():
+@pytest.mark.parametrize("steps", [3, 2])  # with fewer than all, the rule copies many records
+def test_a_write_that_autograd_refuses_for_one_record_fails_for_many_too(steps):
     def overwrites_an_input(net, x):
         hidden = net.first(x)
-        hidden[:, :3] += nn.functional.linear(hidden[:, :3], net.last.weight[:, :3])
+        some = hidden.view(-1, 3, 2)[:, :steps]
+        some += nn.functional.linear(some, net.last.weight[:2, :2])
         return hidden
 
     trainer = Trainer(Wired(rarely(overwrites_an_input)), SHAPE, CLASSES)
