@@ -4,16 +4,17 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from fldp_audit.engine import record_gradients
 from fldp_audit.engine.backend import Backend, OutputGradient
 from fldp_audit.engine.model_state import ModelState, ReadOnlyParameters
-from fldp_audit.engine.obstacles import Diverged, Unbatchable
+from fldp_audit.engine.obstacles import Diverged, Unbatchable, in_groups
 from fldp_audit.engine.record_gradients import Explicit, Part
 from fldp_audit.engine.sampling import Batch
 
@@ -82,24 +83,12 @@ class OneModelBackend(Backend):
         """
         self.use(weights)
         for chunk in self._chunks(places):
-            waiting = [chunk]
-            while waiting:
-                group = waiting.pop()
-                try:
-                    result = work(self, group)
-                except Diverged as divergence:
-                    self.listener(divergence)
-                    waiting += [group[each] for each in divergence.groups]
-                except MemoryError:
-                    raise
-                except Exception as failure:
-                    if len(group) > 1 and not isinstance(failure, Unbatchable):
-                        waiting += group.chunk(2)
-                    else:
-                        yield from self._fallen_back(weights, group, work, failure)
+            for group, result in in_groups(chunk, partial(work, self), self.listener):
+                if isinstance(result, Exception):
+                    yield from self._fallen_back(weights, group, work, result)
                 else:
                     yield group, result
-                    del result  # before the next chunk needs the memory
+                del result  # before the next chunk needs the memory
 
     def _fallen_back(
         self,
@@ -185,10 +174,16 @@ class RecordByRecord(OneModelBackend):
             if not outputs.requires_grad:
                 return record.new_zeros(self.layout.size)
             seeds = self.output_gradient(outputs.detach(), label)
-            parameters = list(self.parameters.values())
-            found = torch.autograd.grad(outputs, parameters, seeds, materialize_grads=True)
-        dense = (each.to_dense() for each in found)
-        return self.layout.flatten(dict(zip(self.parameters, dense, strict=True)))
+            parameters = self.parameters
+            edges = [get_gradient_edge(each) for each in (outputs, *parameters.values())]
+            with ReadOnlyParameters(self.state):  # which torch would suspend if it got tensors
+                found = torch.autograd.grad(edges[:1], edges[1:], [seeds], allow_unused=True)
+        return self.layout.flatten(
+            {
+                name: torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
+                for (name, parameter), gradient in zip(parameters.items(), found, strict=True)
+            }
+        )
 
     def _outputs(self, record: Tensor) -> Tensor:
         with self._alone(record) as outputs:

@@ -1,9 +1,11 @@
 """Sharing this process's cores, and its global generators."""
 
 import random
+import secrets
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from threading import RLock
 from typing import Any, TypeVar
 
@@ -48,6 +50,29 @@ def torch_seeded(seed: int) -> Iterator[None]:
         torch.default_generator.manual_seed(seed)
         if devices:
             torch.cuda.manual_seed_all(seed)
+        yield
+
+
+@cache
+def _seeded_state() -> tuple[torch.Tensor, torch.Tensor]:
+    """A state of torch's generator on the CPU, and the places of the bytes that its seed decides."""
+    states = torch.stack([torch.Generator().manual_seed(~seed).get_state() for seed in range(8)])
+    return states[0], (states != states[0]).any(dim=0).nonzero()[:, 0]
+
+
+def reseed_torch_secretly() -> None:
+    """On the CPU. Torch keeps only 32 bits of a seed, which could all be tried, so all its state is set."""
+    state, places = _seeded_state()
+    secret = torch.frombuffer(bytearray(secrets.token_bytes(len(places))), dtype=torch.uint8)
+    torch.default_generator.set_state(state.index_copy(0, places, secret))
+
+
+@contextmanager
+def secretly_seeded() -> Iterator[None]:
+    """Guarantee: no global generator has a seed that could be guessed. All are restored afterwards."""
+    with torch_seeded(secrets.randbits(63)), host_seeded(secrets.randbits(256)):
+        reseed_torch_secretly()
+        np.random.seed([secrets.randbits(32) for _ in range(8)])  # noqa: NPY002
         yield
 
 

@@ -1,7 +1,6 @@
 """The DP-SGD step, for a cohort of models."""
 
 import math
-import secrets
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -28,7 +27,7 @@ from fldp_audit.engine.one_model import OneModelBackend
 from fldp_audit.engine.precision import use_full_precision
 from fldp_audit.engine.randomness import SecureRandom
 from fldp_audit.engine.sampling import Batch, Draw, Records, gathered_batches, masked_batches
-from fldp_audit.engine.threads import host_seeded, on_all_cores, torch_seeded
+from fldp_audit.engine.threads import on_all_cores, secretly_seeded
 from fldp_audit.engine.vetting import Engine, MadeUpLabels, vet
 
 AnyBackend = TypeVar("AnyBackend", bound=Backend)
@@ -178,8 +177,6 @@ class Trainer:
             for step, (total, (batch, rows)) in enumerate(
                 zip(noise, self._batches(records, cohort, random), strict=True)
             ):
-                if not backend.stacks:  # torch keeps only 32 bits of a seed, so each step gets more
-                    torch.default_generator.manual_seed(secrets.randbits(32))
                 bare = total.clone() if observer else total
                 if batch.labels.numel():  # an empty batch is still a step, with noise
                     backend.add_gradients(total, weights, batch, recipe.clip_norm)
@@ -235,7 +232,7 @@ class Trainer:
             return
         # The model may draw from the global generators. If its draws were known, one record's presence
         # would shift those of all later records, and change their gradients too.
-        with torch_seeded(secrets.randbits(63)), host_seeded(secrets.randbits(63)):
+        with secretly_seeded():
             yield from on_all_cores(work, stacks)
 
     def sum_without_dropout(

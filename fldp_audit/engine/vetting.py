@@ -45,6 +45,7 @@ _CLIP_NORM = 1e-2  # which clips every probe
 _TOLERANCE, _FLOOR = 5e-3, 1e-5  # of one parameter's sum, and of the whole
 # Round-off may put a value on the other side of a ReLU's kink, but seldom at other weights again.
 _TRIES, _SMALL_NUDGE = 5, 1e-3
+_UNUSUAL_SEED = 2_718_281_828
 
 
 class Vetted(NamedTuple):
@@ -110,7 +111,10 @@ class _Comparison:
 
     def require_exact(self, kind: type[Backend]) -> None:
         generators = host_positions()
-        self.sum_by(kind, with_dropout=True)  # which cannot be compared, but must run
+        with torch_seeded(_UNUSUAL_SEED):
+            self.sum_by(kind, with_dropout=True)  # which cannot be compared, but must run
+            if torch.initial_seed() != _UNUSUAL_SEED:  # its draws would follow a record's place
+                raise Unbatchable("it seeds torch's generator. Remove that")
         if generators != host_positions():
             raise Unbatchable(DRAWS_ON_HOST)
         for _ in range(_TRIES):

@@ -10,7 +10,7 @@ from torch import Tensor
 from fldp_audit.common.errors import Refusal
 from fldp_audit.common.user_code import load_function
 from fldp_audit.engine.lockstep import Lockstep
-from fldp_audit.engine.obstacles import Diverged
+from fldp_audit.engine.obstacles import in_groups
 from fldp_audit.engine.randomness import SecureRandom
 from fldp_audit.engine.rules import RULES
 from fldp_audit.engine.threads import torch_seeded
@@ -58,7 +58,7 @@ class OwnLoss:
 
     @torch.enable_grad()
     def _in_lockstep(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        step, own = Lockstep(len(labels), RULES, SecureRandom()), outputs.clone().requires_grad_()
+        step, own = Lockstep(len(labels), RULES, SecureRandom()), outputs.requires_grad_()
         given = [step.stand_in(each[:, None].clone()) for each in (own, labels)]
         with step:
             losses = self.losses(*given)
@@ -67,13 +67,16 @@ class OwnLoss:
         return torch.autograd.grad(step.values(losses)[:, 0].sum(), own)[0]
 
     def output_gradient(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Guarantee: the way in which a record's gradient is computed depends on that record alone."""
+        rows, labels = outputs.detach().reshape(-1, outputs.shape[-1]), labels.reshape(-1)
         with torch.inference_mode(False):
-            each = outputs.detach().reshape(-1, outputs.shape[-1]), labels.reshape(-1)
-            try:
-                gradients = self._in_lockstep(*each)
-            except (Exception, Diverged):  # such as an `if` on a value
-                alone = (map(torch.clone, part) for part in each)  # a loss may write to its input
-                gradients = torch.stack(list(map(self._gradient_or_nan, *alone)))
+            gradients, places = torch.empty_like(rows), torch.arange(len(rows), device=rows.device)
+            for group, own in in_groups(places, lambda at: self._in_lockstep(rows[at], labels[at])):
+                if isinstance(own, Exception):
+                    # A loss may write to its input.
+                    alone = (map(torch.clone, each[group]) for each in (rows, labels))
+                    own = torch.stack(list(map(self._gradient_or_nan, *alone)))
+                gradients[group] = own
         return gradients.view(outputs.shape)
 
     def _vet(self) -> None:

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 import fldp_audit
 from fldp_audit.engine import Trainer, trainer
 from fldp_audit.engine.batched import Batched
+from fldp_audit.engine.lockstep import is_own
 from fldp_audit.engine.one_model import RecordByRecord
 from fldp_audit.models.own_loss import OwnLoss
 from fldp_audit.schema import Classification
@@ -135,6 +136,21 @@ def test_a_bad_index_in_an_own_loss_stays_with_its_record():
     own = OwnLoss(loss, Classification("label", ("a", "b", "c")))
     gradients = own.output_gradient(torch.ones(3, 3), torch.tensor([0, 50, 1]))
     assert gradients.tolist() == [[0, 1, 1], [1, 1, 0], [0, 1, 1]]
+
+
+@pytest.mark.parametrize("odd_one", [50, -50])
+def test_an_own_loss_takes_the_same_path_whatever_the_company(odd_one):
+    def loss(outputs, labels):
+        if labels.max() > 9:
+            labels = torch.from_numpy(np.array(labels.tolist()))
+        # Only a path that this record takes by itself gives it a factor of 2.
+        return outputs.gather(1, labels[:, None])[:, 0] * (1 + is_own(outputs))
+
+    own, labels = OwnLoss(loss, Classification("label", ("a", "b", "c"))), torch.tensor([0, 1])
+    alone = own.output_gradient(torch.ones(2, 3), labels)
+    together = own.output_gradient(torch.ones(3, 3), torch.tensor([0, odd_one, 1]))
+    assert together[::2].tolist() == alone.tolist() == [[2, 0, 0], [0, 2, 0]]
+    assert together[1].isnan().all()
 
 
 def test_batch_norm_that_must_learn_can_be_replaced():

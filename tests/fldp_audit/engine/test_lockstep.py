@@ -17,6 +17,7 @@ from fldp_audit.engine.batched import Batched
 from fldp_audit.engine.obstacles import Unbatchable
 from fldp_audit.engine.one_model import RecordByRecord
 from fldp_audit.engine.sampling import Batch
+from fldp_audit.engine.threads import secretly_seeded
 
 SHAPE, CLASSES = (6,), 3
 
@@ -335,6 +336,17 @@ def test_a_model_that_writes_to_a_parameter_is_refused_though_nothing_changes_ye
         Trainer(Wired(clamped), SHAPE, CLASSES)
 
 
+def test_a_backward_hook_that_writes_to_a_parameter_is_refused():
+    def hooked(net, x):
+        hidden = net.first(x)
+        if hidden.requires_grad:
+            hidden.register_hook(lambda gradient: net.first.bias.data.add_(gradient[0]) * gradient)
+        return hidden
+
+    with pytest.raises(Refusal, match="writes to its own parameter 'first"):
+        Trainer(Wired(hooked), SHAPE, CLASSES)
+
+
 @pytest.mark.parametrize(
     "look_up",
     [
@@ -378,6 +390,26 @@ def test_a_models_draws_in_training_cannot_be_replayed(draw):
         torch.manual_seed(0), random.seed(0)
         updates += trainer.updates(trainer.layout.weights_of(model), records, cohort, Recipe(1))
     assert not updates[0][1].equal(updates[1][1])
+
+
+def test_all_of_torchs_generator_is_secret_and_not_only_a_seed():
+    states = []
+    for _ in range(2):
+        with secretly_seeded():
+            states.append(torch.get_rng_state())
+            seeded = torch.Generator().manual_seed(torch.initial_seed())
+            assert not torch.rand(9).equal(torch.rand(9, generator=seeded))
+    # Of the 2,496 bytes, over 100 agree by chance far less often than once in a billion runs.
+    assert (states[0] != states[1]).sum() > 2396
+
+
+def test_a_model_that_seeds_its_draws_takes_each_record_alone(caplog):
+    def seeded(net, x):
+        torch.manual_seed(0)
+        return net.first(x * torch.rand_like(x) if net.training else x)
+
+    assert Trainer(Wired(seeded), SHAPE, CLASSES).backend is RecordByRecord
+    assert "seeds torch's generator" in caplog.text
 
 
 def test_padding_that_no_probe_had_is_not_taken_on_trust(caplog):
