@@ -14,8 +14,8 @@ from torch import Tensor
 from fldp_audit.auditing.games import PublicRun
 from fldp_audit.common.arrays import Indices
 from fldp_audit.engine import People, Records, Trainer
+from fldp_audit.engine.generators import torch_seeded
 from fldp_audit.engine.probes import probe_features
-from fldp_audit.engine.threads import torch_seeded
 from fldp_audit.findings import Check
 from fldp_audit.privacy.plan import Plan
 from fldp_audit.sites.local_training import LocalTraining, Replicas

@@ -17,9 +17,9 @@ from fldp_audit.auditing.planting import RecordsWithCanaries, WithCanaries
 from fldp_audit.auditing.twin import Twin
 from fldp_audit.common.arrays import Mask
 from fldp_audit.engine import Trainer
+from fldp_audit.engine.generators import torch_seeded
 from fldp_audit.engine.probes import probe_features
 from fldp_audit.engine.randomness import SecureRandom
-from fldp_audit.engine.threads import torch_seeded
 from fldp_audit.sites.local_training import LocalTraining
 
 _TITLE = "Canaries in the real model"

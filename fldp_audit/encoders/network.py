@@ -13,7 +13,8 @@ from torch import Tensor
 
 from fldp_audit.common.errors import Refusal
 from fldp_audit.encoders.model_files import WEIGHTS, cause, model_settings, quietly
-from fldp_audit.engine.threads import on_one_core, torch_seeded
+from fldp_audit.engine.generators import torch_seeded
+from fldp_audit.engine.threads import on_one_core
 
 _INPUTS = {"images": "pixel_values", "text": "input_ids"}
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fldp_audit.engine import record_gradients
 from fldp_audit.engine.backend import OutputGradient
+from fldp_audit.engine.generators import host_positions, seeding_undone
 from fldp_audit.engine.layout import from_storage_order, in_storage_order
 from fldp_audit.engine.lockstep import Lockstep
 from fldp_audit.engine.obstacles import Unbatchable
@@ -15,7 +16,6 @@ from fldp_audit.engine.one_model import OneModelBackend, RecordByRecord
 from fldp_audit.engine.randomness import SecureRandom
 from fldp_audit.engine.record_gradients import Explicit, Part, RecordGradients
 from fldp_audit.engine.rules import RULES
-from fldp_audit.engine.threads import host_positions
 
 # The layers' outputs in one chunk: those that stay near the cache, and the most that memory should hold.
 _CACHED_ACTIVATIONS, _MOST_ACTIVATIONS = 3 << 21, 1 << 26
@@ -58,7 +58,7 @@ class Batched(OneModelBackend):
         inputs = step.stand_in(features.unsqueeze(1))
         generators = host_positions() if self._may_branch else None
         try:
-            with step:
+            with seeding_undone(), step:
                 returned = self.model(inputs)
         finally:
             state.restore_containers()
@@ -71,8 +71,7 @@ class Batched(OneModelBackend):
         self._may_branch = step.has_told_python  # code that learns no value always does the same
         self.has_padded |= step.has_padded
         outputs = step.values(returned)
-        if outputs.ndim != 3 or outputs.shape[1] != 1:
-            raise ValueError(f"The model's outputs for one record have the shape {returned.shape}.")
+        self._require_one_row(outputs.shape[1:])
         self.chunk = _chunk_for(step.activations / step.records + 1, features.device)
         return outputs[:, 0], step
 

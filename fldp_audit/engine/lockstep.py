@@ -32,6 +32,7 @@ from fldp_audit.engine.calls import (
     target_of,
     tensors_in,
 )
+from fldp_audit.engine.generators import has_lost_secrecy
 from fldp_audit.engine.layout import in_storage_order
 from fldp_audit.engine.obstacles import Diverged, NoRule, Unbatchable
 from fldp_audit.engine.randomness import SecureRandom
@@ -240,6 +241,8 @@ class Lockstep(TorchFunctionMode):
                 if target.requires_grad and self.uses:
                     raise Unbatchable(_WRITES_TOO_LATE)
             return func(*args, **kwargs)
+        if kind.draws and (kwargs.get("generator") or has_lost_secrecy()):
+            raise Unbatchable("it seeds a generator. Draw from torch's own, without a seed")
         self._reads_random = self._gives_random = any(each.is_random for each in held)
         if func in SIZES:
             if func is not Tensor.size or len(args) == 1 or args[1] % args[0].ndim == 0:

@@ -2,6 +2,7 @@
 
 import logging
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -22,36 +23,46 @@ def _place(problem: BaseException) -> str:
     return ""
 
 
-def warn_of_slow_path(obstacle: Unbatchable, records: str = "each record") -> None:
-    logger.warning(
-        "The model takes %s alone, which is exact but many times slower, because %s.%s",
-        records,
-        obstacle,
-        _place(obstacle),
+def _of_slow_path(obstacle: Unbatchable, records: str) -> str:
+    return (
+        f"The model takes {records} alone, which is exact but many times slower, because"
+        f" {obstacle}.{_place(obstacle)}"
     )
 
 
-class Notices:
-    """A backend's listener, which warns once of each kind of problem."""
+def warn_of_slow_path(obstacle: Unbatchable) -> None:
+    logger.warning("%s", _of_slow_path(obstacle, "each record"))
 
-    def __init__(self) -> None:
-        self._told: set[type] = set()
+
+def _message(problem: BaseException) -> str:
+    if isinstance(problem, Diverged):
+        return (
+            "The model takes its records in many small groups, which is exact but slower, because"
+            " a value of theirs reaches Python or decides a shape. Keep such values in tensors, and"
+            f" use masks or torch.where.{_place(problem)}"
+        )
+    if isinstance(problem, Unbatchable):
+        return _of_slow_path(problem, "some records")
+    return f"The model fails on some records, which count for nothing: {problem!r}"
+
+
+def _warn(kind: str, message: str) -> None:
+    logger.warning("%s", message)
+
+
+class Notices:
+    """A backend's listener, which tells once of each kind of problem."""
+
+    def __init__(self, hearer: Callable[[str, str], None] = _warn) -> None:
+        self._hearer, self._told = hearer, set[str]()
+
+    def tell(self, kind: str, message: str) -> None:
+        if kind not in self._told:
+            self._told.add(kind)
+            self._hearer(kind, message)
 
     def __call__(self, problem: BaseException) -> None:
-        kind = type(problem) if isinstance(problem, Diverged | Unbatchable) else Exception
-        if kind in self._told or (
-            isinstance(problem, Diverged) and len(problem.groups) < _MANY_WAYS
-        ):
-            return
-        self._told.add(kind)
-        if isinstance(problem, Diverged):
-            logger.warning(
-                "The model takes its records in many small groups, which is exact but slower, because"
-                " a value of theirs reaches Python or decides a shape. Keep such values in tensors, and"
-                " use masks or torch.where.%s",
-                _place(problem),
-            )
-        elif isinstance(problem, Unbatchable):
-            warn_of_slow_path(problem, "some records")
-        else:
-            logger.warning("The model fails on some records, which count for nothing: %r", problem)
+        kind = type(problem).__name__ if isinstance(problem, Diverged | Unbatchable) else "failure"
+        is_slight = isinstance(problem, Diverged) and len(problem.groups) < _MANY_WAYS
+        if not (is_slight or kind in self._told):
+            self.tell(kind, _message(problem))

@@ -13,6 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from fldp_audit.engine import record_gradients
 from fldp_audit.engine.backend import Backend, OutputGradient
+from fldp_audit.engine.generators import seeding_undone
 from fldp_audit.engine.model_state import ModelState, ReadOnlyParameters
 from fldp_audit.engine.obstacles import Diverged, Unbatchable, in_groups
 from fldp_audit.engine.record_gradients import Explicit, Part
@@ -35,6 +36,7 @@ class OneModelBackend(Backend):
     """Works through a batch in chunks, which bounds memory and stays in cache."""
 
     chunk = 8
+    width: int | None = None  # of a record's outputs
 
     def __init__(self, model: nn.Module, output_gradient: OutputGradient) -> None:
         super().__init__(model, output_gradient)
@@ -52,6 +54,10 @@ class OneModelBackend(Backend):
 
     def use(self, weights: Tensor) -> None:
         self.layout.load(self.model, weights)
+
+    def _require_one_row(self, shape: torch.Size) -> None:
+        if len(shape) != 2 or shape[0] != 1 or self.width not in (None, shape[1]):
+            raise ValueError(f"The model's outputs for one record have the shape {tuple(shape)}.")
 
     @abstractmethod
     def gradients(self, features: Tensor, labels: Tensor) -> list[Part]:
@@ -101,7 +107,7 @@ class OneModelBackend(Backend):
         if self.fallback is None or (isinstance(failure, IndexError) and not weights.is_cpu):
             self.listener(failure)
             return
-        self.fallback.listener = self.listener
+        self.fallback.listener, self.fallback.width = self.listener, self.width
         for served in self.fallback._in_groups(weights, group, work):
             self.listener(Unbatchable.caused_by(failure))
             yield served
@@ -161,8 +167,9 @@ class RecordByRecord(OneModelBackend):
         """Its outputs. The model is put back only afterwards, since a backward hook may write too."""
         state = self.state
         try:
-            with ReadOnlyParameters(state):
+            with seeding_undone(), ReadOnlyParameters(state):
                 outputs = self.model(record.clone())
+            self._require_one_row(outputs.shape)
             yield outputs
         finally:
             state.restore_containers()

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from fldp_audit.common.errors import Refusal
 from fldp_audit.engine.copies import copy_of
+from fldp_audit.engine.generators import host_seeded, torch_seeded
 from fldp_audit.engine.outputs import OutputRows, as_logits
-from fldp_audit.engine.threads import host_seeded, torch_seeded
 
 _FEW = 3
 _ONE_VALUE_EACH = (_FEW,), (_FEW, 1)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 _LARGE = 1 << 21  # multiplications
-_NARROWEST = 16
+_LONG = 1 << 17  # values
+_NARROWEST = 16  # the libraries work on so many of a result's columns at once
 _HAS_WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
@@ -37,11 +38,37 @@ def suits_onednn(left: Tensor, columns: int) -> bool:
     )
 
 
+def _is_narrow(left: Tensor, columns: int, other_side: int) -> bool:
+    """As for a low-rank adapter. Such a product is up to four times as fast when transposed."""
+    return 2 < columns < _NARROWEST and left.shape[0] * other_side >= _LONG and left.is_cpu
+
+
+def beats_torch(rows: Tensor, matrix: Tensor) -> bool:
+    """Whether `LinearOfInput` is quicker than torch's linear layer, forwards or backwards."""
+    return suits_onednn(rows, matrix.shape[0]) or _is_narrow(rows, *sorted(matrix.shape))
+
+
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ right + bias` for a matrix `right`, in full float32 and without autograd."""
     if suits_onednn(left, right.shape[1]):
         return _onednn_product(left, right, bias)
+    if left.ndim == 2 and _is_narrow(left, right.shape[1], right.shape[0]):
+        result = (right.T @ left.T).T.contiguous()
+        return result if bias is None else result.add_(bias)
     return torch.nn.functional.linear(left, right.T, bias)
+
+
+def _filling(columns: int) -> float:
+    return columns / (columns + -columns % _NARROWEST)
+
+
+def summed_outer_products(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """`left.mT @ right` for each index of the first axis, transposed if that suits the vectors better."""
+    rows, columns = left.shape[2], right.shape[2]
+    if rows >= _NARROWEST and columns < 4 * _NARROWEST and _filling(rows) > _filling(columns):
+        result = torch.bmm(right.mT, left).mT
+        return result if out is None else out.copy_(result)
+    return torch.bmm(left.mT, right, out=out)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

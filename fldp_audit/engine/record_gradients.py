@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from fldp_audit.engine.backend import clip_factors
-from fldp_audit.engine.products import add_product
+from fldp_audit.engine.products import add_product, summed_outer_products
 
 _GRAM_ROUND_OFF = 3e-7
 _BLOCK = 1024
 _UNDERFLOW = torch.finfo(torch.float32).tiny  # the most that one square can lose
-_VECTOR_WIDTH = 16  # a product with fewer columns than this is slow
 
 
 def _squared_norm(values: Tensor) -> Tensor:
@@ -91,13 +90,15 @@ class Products(NamedTuple):
         )
 
     def add_to(self, total: Tensor, factors: Tensor) -> None:
-        scaled = (self.outputs * factors[:, None, None]).flatten(0, 1)
-        add_product(total.view(scaled.shape[1], -1), scaled.T, self.inputs.flatten(0, 1))
+        outputs, inputs = self
+        if outputs.shape[2] <= inputs.shape[2]:
+            outputs = outputs * factors[:, None, None]
+        else:
+            inputs = inputs * factors[:, None, None]
+        add_product(total.view(outputs.shape[2], -1), outputs.flatten(0, 1).T, inputs.flatten(0, 1))
 
     def written_out(self) -> Tensor:
-        if self.inputs.shape[2] < _VECTOR_WIDTH <= self.outputs.shape[2]:
-            return (self.inputs.mT @ self.outputs).mT.flatten(1)
-        return (self.outputs.mT @ self.inputs).flatten(1)
+        return summed_outer_products(self.outputs, self.inputs).flatten(1)
 
     def cheapest(self) -> "RecordGradients":
         _, positions, rows = self.outputs.shape

@@ -15,7 +15,7 @@ from fldp_audit.engine.cohort import Cohort
 from fldp_audit.engine.randomness import SecureRandom
 
 _INDICES_AT_ONCE = 1 << 18
-_WIDTH_STEP = 8
+_WIDTH_STEP, _NARROW = 4, 32
 
 
 class People(NamedTuple):
@@ -173,7 +173,7 @@ def gathered_batches(
         )
         widths = sizes.max(axis=0)
         # The libraries compile a kernel for each new shape, so there should be few.
-        widths += -widths % _WIDTH_STEP * (widths > 4 * _WIDTH_STEP)
+        widths += -widths % _WIDTH_STEP * (widths > _NARROW)
         rows, shares = records.padded(
             units, np.arange(widths.max()) < sizes[:, :, None], cohort.units[cohort.starts]
         )

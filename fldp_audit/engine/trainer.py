@@ -20,6 +20,8 @@ from fldp_audit.engine.adam import adam_direction
 from fldp_audit.engine.backend import Backend, OutputGradient, clipped_sum, cross_entropy_gradient
 from fldp_audit.engine.batched import Batched
 from fldp_audit.engine.cohort import Cohort
+from fldp_audit.engine.generators import secretly_seeded
+from fldp_audit.engine.helpers import Helped, Helpers
 from fldp_audit.engine.layout import Layout
 from fldp_audit.engine.notices import Notices
 from fldp_audit.engine.observation import Step, StepObserver, without_dropout
@@ -27,7 +29,7 @@ from fldp_audit.engine.one_model import OneModelBackend
 from fldp_audit.engine.precision import use_full_precision
 from fldp_audit.engine.randomness import SecureRandom
 from fldp_audit.engine.sampling import Batch, Draw, Records, gathered_batches, masked_batches
-from fldp_audit.engine.threads import on_all_cores, secretly_seeded
+from fldp_audit.engine.threads import on_all_cores
 from fldp_audit.engine.vetting import Engine, MadeUpLabels, vet
 
 AnyBackend = TypeVar("AnyBackend", bound=Backend)
@@ -103,7 +105,7 @@ class Trainer:
         self.output_gradient = output_gradient
         self._idle: defaultdict[_Mode, list[Backend]] = defaultdict(list)
         self._wrap: Callable[[Backend], Backend] | None = None
-        self._notices = Notices()
+        self._notices, self._helpers = Notices(), Helpers()
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_idle": defaultdict(list)}  # backends belong to this process
@@ -112,6 +114,7 @@ class Trainer:
         """The same model on the same backend, under another loss."""
         other = copy(self)
         other.output_gradient, other._idle = output_gradient, defaultdict(list)
+        other._helpers = Helpers()
         return other
 
     def with_backend(self, wrap: Callable[[Backend], Backend]) -> Self:
@@ -127,7 +130,7 @@ class Trainer:
         else:
             backend.model.train(mode == "training")
         if isinstance(backend, OneModelBackend):
-            backend.listener = self._notices
+            backend.listener, backend.width = self._notices, self.outputs
         return backend
 
     @contextmanager
@@ -137,6 +140,8 @@ class Trainer:
             backend = self._idle[mode].pop()
         except IndexError:
             backend = self._new_backend(self.backend, mode)
+            if mode == "training" and self.backend is Batched:
+                backend = Helped(backend, self._helpers, self._notices)
             backend = self._wrap(backend) if self._wrap else backend
         use_full_precision()
         yield backend
@@ -230,9 +235,14 @@ class Trainer:
             small = self.layout.size * cohort.units_a_step < _SMALL_WORK
             yield from on_all_cores(work, stacks, small=small)
             return
-        # The model may draw from the global generators. If its draws were known, one record's presence
-        # would shift those of all later records, and change their gradients too.
-        with secretly_seeded():
+        threads = min(len(stacks), torch.get_num_threads())
+        helpers = self._helpers.at_hand(
+            threads if self.backend is Batched and start.is_cpu else 0,
+            partial(self._new_backend, Batched, "training"),
+            self.layout.size,
+            records,
+        )
+        with secretly_seeded(), helpers:  # in this order, so that helpers know of the secrecy
             yield from on_all_cores(work, stacks)
 
     def sum_without_dropout(
@@ -262,10 +272,11 @@ class Trainer:
                 each = [backend.outputs(weights, chunk) for chunk in chunks]
             return torch.cat([outputs.expand(-1, -1, self.outputs) for outputs in each], dim=1)
 
-        chunks = features.split(max(_ROWS_EVALUATED_AT_ONCE // math.prod(self.input_shape), 1))
+        at_once = max(_ROWS_EVALUATED_AT_ONCE // math.prod(self.input_shape), 1)
+        if not self.backend.stacks and features.is_cpu:  # each core gets a part
+            at_once = min(at_once, math.ceil(len(features) / torch.get_num_threads()))
+        chunks = features.split(at_once)
         share = math.ceil(len(chunks) / torch.get_num_threads())
         jobs = [chunks[at : at + share] for at in range(0, len(chunks), share)]
-        return torch.cat(
-            list(on_all_cores(work, jobs, small=weights.numel() * len(features) < _SMALL_WORK)),
-            dim=1,
-        )
+        is_small = self.backend.stacks and weights.numel() * len(features) < _SMALL_WORK
+        return torch.cat(list(on_all_cores(work, jobs, small=is_small)), dim=1)

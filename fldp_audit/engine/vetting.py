@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from fldp_audit.common.errors import Refusal
-from fldp_audit.engine.backend import Backend, OutputGradient, clipped_sum
+from fldp_audit.engine.backend import Backend, OutputGradient
 from fldp_audit.engine.batch_norm import hold_statistics
 from fldp_audit.engine.batched import DRAWS_ON_HOST, MAY_PAD, Batched
 from fldp_audit.engine.copies import copy_of
+from fldp_audit.engine.generators import host_positions, host_seeded, secretly_seeded, torch_seeded
 from fldp_audit.engine.layout import Layout
 from fldp_audit.engine.notices import warn_of_slow_path
 from fldp_audit.engine.observation import without_dropout
@@ -28,7 +29,6 @@ from fldp_audit.engine.probes import device_of, give_output_rows, padded, probe_
 from fldp_audit.engine.refusals import refuse_by_behaviour, refuse_by_name, refuse_state, state_of
 from fldp_audit.engine.sampling import Batch
 from fldp_audit.engine.stacked import Stacked
-from fldp_audit.engine.threads import host_positions, host_seeded, torch_seeded
 
 Engine = Literal["fast", "opacus"]
 MadeUpLabels = Callable[[Tensor], Tensor]  # a valid label for each of some whole numbers
@@ -45,7 +45,6 @@ _CLIP_NORM = 1e-2  # which clips every probe
 _TOLERANCE, _FLOOR = 5e-3, 1e-5  # of one parameter's sum, and of the whole
 # Round-off may put a value on the other side of a ReLU's kink, but seldom at other weights again.
 _TRIES, _SMALL_NUDGE = 5, 1e-3
-_UNUSUAL_SEED = 2_718_281_828
 
 
 class Vetted(NamedTuple):
@@ -91,15 +90,18 @@ class _Comparison:
         self._weights = self._layout.weights_of(model)[None]
 
     def sum_by(self, kind: type[Backend], *, with_dropout: bool = False) -> Tensor:
+        """Of the batch and of its first record alone, for which torch may pick other kernels."""
         backend = kind(self._model, self._output_gradient)
         backend.model.train()
         if not with_dropout:
             without_dropout(backend.model)
         if isinstance(backend, Batched):
             backend.fallback = None
-        total = clipped_sum(backend, self._weights, self._batch, _CLIP_NORM)[0]
+        total = torch.zeros_like(self._weights)
+        for batch in self._batch, Batch(*(each[:, :1] for each in self._batch)):
+            backend.add_gradients(total, self._weights, batch, _CLIP_NORM)
         self.has_padded |= isinstance(backend, Batched) and backend.has_padded
-        return total
+        return total[0]
 
     def _wrong_parameter(self, kind: type[Backend]) -> str | None:
         exact = self.sum_by(RecordByRecord)
@@ -110,13 +112,11 @@ class _Comparison:
         return None
 
     def require_exact(self, kind: type[Backend]) -> None:
-        generators = host_positions()
-        with torch_seeded(_UNUSUAL_SEED):
+        with secretly_seeded():  # as in training
+            generators = host_positions()
             self.sum_by(kind, with_dropout=True)  # which cannot be compared, but must run
-            if torch.initial_seed() != _UNUSUAL_SEED:  # its draws would follow a record's place
-                raise Unbatchable("it seeds torch's generator. Remove that")
-        if generators != host_positions():
-            raise Unbatchable(DRAWS_ON_HOST)
+            if generators != host_positions():
+                raise Unbatchable(DRAWS_ON_HOST)
         for _ in range(_TRIES):
             if (name := self._wrong_parameter(kind)) is None:
                 return

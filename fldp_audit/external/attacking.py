@@ -15,7 +15,7 @@ from fldp_audit.common.arrays import Indices
 from fldp_audit.common.errors import Refusal, unknown
 from fldp_audit.common.progress import Progress, quiet
 from fldp_audit.common.user_code import load_function
-from fldp_audit.engine.threads import torch_seeded
+from fldp_audit.engine.generators import torch_seeded
 from fldp_audit.external import remarks
 from fldp_audit.external.attributes import infer_attributes
 from fldp_audit.external.case import Case, Claim

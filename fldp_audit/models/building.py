@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fldp_audit.common.errors import Refusal, unknown
 from fldp_audit.common.user_code import load_function
-from fldp_audit.engine.threads import host_seeded, torch_seeded
+from fldp_audit.engine.generators import host_seeded, torch_seeded
 from fldp_audit.models.built_in import BUILT_IN, Factory
 
 MAX_PARAMETERS = 200_000_000

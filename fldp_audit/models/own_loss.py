@@ -9,11 +9,11 @@ from torch import Tensor
 
 from fldp_audit.common.errors import Refusal
 from fldp_audit.common.user_code import load_function
+from fldp_audit.engine.generators import torch_seeded
 from fldp_audit.engine.lockstep import Lockstep
 from fldp_audit.engine.obstacles import in_groups
 from fldp_audit.engine.randomness import SecureRandom
 from fldp_audit.engine.rules import RULES
-from fldp_audit.engine.threads import torch_seeded
 from fldp_audit.schema import Task
 
 Loss = Callable[[Tensor, Tensor], Tensor]

@@ -8,6 +8,7 @@ import torch
 from fldp_audit.common.arrays import Floats, Indices
 from fldp_audit.common.errors import Failure
 from fldp_audit.data.holdings import Holdings
+from fldp_audit.engine.generators import secretly_seeded
 from fldp_audit.engine.observation import StepObserver
 from fldp_audit.federation.masking import Masker
 from fldp_audit.federation.messages import (
@@ -127,15 +128,16 @@ class Site:
             rows, weights = self._own(asked_rows(self._holdings, self._plan.clipping.stride))
         else:
             rows, weights = self._own(self._holdings.held_out)
-        exact = counting.exact_counts(
-            request,
-            self._plan,
-            self._holdings,
-            self._architecture,
-            rows,
-            weights,
-            self.witness.scored if self.witness else None,
-        )
+        with secretly_seeded():  # a model's known draws would depend on a row's place
+            exact = counting.exact_counts(
+                request,
+                self._plan,
+                self._holdings,
+                self._architecture,
+                rows,
+                weights,
+                self.witness.scored if self.witness else None,
+            )
         counts = self._plan.counts_for(request.purpose)
         assert counts
         noise = self._noise(request, counts, len(exact))

@@ -46,6 +46,17 @@ CREATE TABLE checkpoints (name TEXT PRIMARY KEY, step INTEGER, content BLOB);
     for change in ("update", "delete")
 )
 
+# An update overwrites its pages, where REPLACE would free, wipe and allocate them.
+_NEW_ANSWER = """
+INSERT INTO answer VALUES (1, ?, ?, ?, ?, ?) ON CONFLICT (only_row)
+DO UPDATE SET purpose = excluded.purpose, number = excluded.number, request = excluded.request,
+    dtype = excluded.dtype, content = excluded.content
+"""
+_NEW_CHECKPOINT = """
+INSERT INTO checkpoints VALUES (?, ?, ?) ON CONFLICT (name)
+DO UPDATE SET step = excluded.step, content = excluded.content
+"""
+
 
 @contextmanager
 def _connected(path: Path, mode: str) -> Iterator[sqlite3.Connection]:
@@ -55,6 +66,7 @@ def _connected(path: Path, mode: str) -> Iterator[sqlite3.Connection]:
         with closing(sqlite3.connect(address, uri=True)) as database:
             # An exclusive log needs no shared memory, so it also works on a network drive.
             database.execute("PRAGMA locking_mode = EXCLUSIVE")
+            database.execute("PRAGMA page_size = 16384")  # of a new file, for a model's weights
             database.execute("PRAGMA journal_mode = WAL")
             database.execute("PRAGMA synchronous = FULL")
             yield database
@@ -114,7 +126,7 @@ class Journal:
         """Guarantee: once this returns, the charge and the answer are on disk."""
         self.enter(key, request, events)
         row = *key, request, answer.dtype.str, answer.tobytes()
-        self._database.execute("REPLACE INTO answer VALUES (1, ?, ?, ?, ?, ?)", row)
+        self._database.execute(_NEW_ANSWER, row)
         self.sync()
 
     def answer_to(self, key: Key, request: bytes) -> np.ndarray | None:
@@ -133,7 +145,7 @@ class Journal:
         return totals
 
     def save(self, name: str, step: int, content: bytes) -> None:
-        self._database.execute("REPLACE INTO checkpoints VALUES (?, ?, ?)", (name, step, content))
+        self._database.execute(_NEW_CHECKPOINT, (name, step, content))
 
     def load(self, name: str) -> tuple[int, bytes] | None:
         found = self._first("SELECT step, content FROM checkpoints WHERE name = ?", name)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from fldp_audit.engine.threads import host_generators, torch_seeded
+from fldp_audit.engine.generators import host_generators, torch_seeded
 
 _SMALL_SEED = 2**27  # it takes in a date such as 20240101
 _UNSET_SEED = torch.Generator().initial_seed()  # the same in every process

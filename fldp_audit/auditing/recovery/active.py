@@ -21,7 +21,7 @@ from fldp_audit.common.arrays import Indices
 from fldp_audit.common.errors import Refusal
 from fldp_audit.data.dataset import Dataset
 from fldp_audit.engine import Cohort, Trainer
-from fldp_audit.engine.threads import torch_seeded
+from fldp_audit.engine.generators import torch_seeded
 from fldp_audit.federation.exhibits import BatchLog
 from fldp_audit.findings import ReconstructionFinding
 from fldp_audit.presentation.plain_text import counted

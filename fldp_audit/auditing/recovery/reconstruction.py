@@ -18,7 +18,8 @@ from fldp_audit.auditing.recovery.targets import Target, replayed, targets, with
 from fldp_audit.common.arrays import Indices
 from fldp_audit.common.errors import Refusal
 from fldp_audit.data.dataset import Dataset
-from fldp_audit.engine.threads import on_one_core, torch_seeded
+from fldp_audit.engine.generators import torch_seeded
+from fldp_audit.engine.threads import on_one_core
 from fldp_audit.findings import ReconstructionFinding
 from fldp_audit.presentation.plain_text import counted
 from fldp_audit.privacy.risks import most_recovered_if_drawn

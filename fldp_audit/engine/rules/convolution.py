@@ -11,6 +11,7 @@ from torch.nn import functional
 from fldp_audit.engine.calls import Function
 from fldp_audit.engine.layout import in_storage_order
 from fldp_audit.engine.lockstep import Fresh, Lockstep
+from fldp_audit.engine.products import summed_outer_products
 from fldp_audit.engine.record_gradients import Explicit, Products, prefers_gram
 from fldp_audit.engine.rules.linear import Gradients
 from fldp_audit.engine.rules.table import Rules, folded, require, require_shared, unfolded
@@ -28,7 +29,7 @@ class _Geometry(NamedTuple):
     groups: int
 
 
-def as_image(values: Tensor) -> Tensor:
+def _as_image(values: Tensor) -> Tensor:
     """A sequence as an image of one row."""
     return values.mT.unsqueeze(1).permute(0, 3, 1, 2) if values.ndim == 3 else values
 
@@ -92,9 +93,9 @@ def _kernel_gradients(
             return Products(by_position.reshape(records, -1, channels), patches)
         each = inputs.new_empty(images, channels, width)
         at_once = max(_CACHED_PATCHES // (positions * width), 1) if inputs.is_cpu else images
-        blocks = (values.split(at_once) for values in (by_position.mT, inputs, each))
+        blocks = (values.split(at_once) for values in (by_position, inputs, each))
         for left, block, out in zip(*blocks, strict=True):
-            torch.bmm(left, _patches(block, weight, geometry), out=out)
+            summed_outer_products(left, _patches(block, weight, geometry), out)
     each = each.view(records, images // records, -1)
     return Explicit(each[:, 0] if images == records else each.sum(dim=1))
 
@@ -134,7 +135,7 @@ def _convolution(
     kernels = weight
     if axes == 1:
         geometry = _Geometry((1, *stride), (0, *geometry.padding), (1, *dilation), groups)
-        inputs, kernels = as_image(inputs), as_image(weight)
+        inputs, kernels = _as_image(inputs), _as_image(weight)
     convolve = functional.conv3d if axes == 3 else functional.conv2d
     outputs = convolve(inputs, kernels, bias, *geometry)
 

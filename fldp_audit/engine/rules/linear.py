@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from fldp_audit.engine.calls import Function
 from fldp_audit.engine.lockstep import Fresh, Lockstep, is_own
-from fldp_audit.engine.products import LinearOfInput, suits_onednn
+from fldp_audit.engine.products import LinearOfInput, beats_torch
 from fldp_audit.engine.record_gradients import Explicit, Products, RecordGradients
 from fldp_audit.engine.rules.table import Rules, aligned, is_trained, require, require_shared
 
@@ -33,7 +33,7 @@ def dense_gradients(
 
 def affine(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     """`rows @ matrix.T + bias`. Nobody will ask for the gradient of its weights."""
-    if suits_onednn(rows, matrix.shape[0]):
+    if beats_torch(rows, matrix):
         outputs: Tensor = LinearOfInput.apply(rows, matrix, bias)
         return outputs
     return functional.linear(rows, matrix, bias)

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from fldp_audit.engine.calls import Function
+from fldp_audit.engine.group_norm import GroupNorm
 from fldp_audit.engine.layout import in_storage_order
 from fldp_audit.engine.lockstep import Fresh, Lockstep
 from fldp_audit.engine.record_gradients import Explicit
-from fldp_audit.engine.rules.convolution import as_image
 from fldp_audit.engine.rules.linear import Gradients
 from fldp_audit.engine.rules.table import (
     Rules,
@@ -90,17 +90,23 @@ def _group_norm(
     bias: Weight,
     eps: float,
 ) -> Fresh:
-    require(source.ndim >= 2)
-    step.aliases.keep(step.values(source))
-    outputs = _scaled_and_shifted(
-        step,
-        lambda values, scale, shift: functional.group_norm(values, num_groups, scale, shift, eps),
-        as_image(folded(step, source)),
-        weight,
-        bias,
-        _by_channel(step.records),
-    )
-    return Fresh(unfolded(step, outputs.squeeze(2) if source.ndim == 3 else outputs))
+    require_shared(weight, bias)
+    require(source.ndim >= 2 and source.dtype == torch.float32)
+    last = folded(step, source).movedim(1, -1)
+    images, channels = last.shape[0], last.shape[-1]
+    require(source.numel() > num_groups > 0 and not channels % num_groups)  # else torch objects
+
+    def for_each_image(given: Weight, default: float) -> Tensor:
+        if given is None:
+            return last.new_full((), default).expand(images, 1, channels)
+        require(given.shape == (channels,))
+        each = step.values(given)[:, None].expand(-1, source.shape[0], -1)
+        return each.reshape(images, 1, channels)
+
+    weights = for_each_image(weight, 1), for_each_image(bias, 0)
+    outputs = GroupNorm.apply(last.reshape(images, -1, channels), *weights, num_groups, eps)
+    step.activations += outputs.numel()
+    return Fresh(unfolded(step, outputs.view(last.shape).movedim(-1, 1)))
 
 
 def _batch_norm(
@@ -117,17 +123,21 @@ def _batch_norm(
 ) -> Fresh:
     require(not training and source.ndim >= 2)
     require_shared(mean, variance)
+    assert mean is not None
+    assert variance is not None
+    inputs = folded(step, source)
+    require(all(e is None or e.shape == inputs.shape[1:2] for e in (mean, variance, weight, bias)))
+    require(not (is_trained(mean) or is_trained(variance)))
     step.aliases.keep(step.values(source))
-    outputs = _scaled_and_shifted(
-        step,
-        lambda values, scale, shift: functional.batch_norm(
-            values, mean, variance, scale, shift, eps=eps
-        ),
-        folded(step, source),
-        weight,
-        bias,
-        _by_channel(step.records),
-    )
+
+    def normalise(values: Tensor, scale: Weight, shift: Weight) -> Tensor:
+        """Torch's own backward pass misreads the layout of a lone image."""
+        gain = (variance + eps).rsqrt() if scale is None else scale * (variance + eps).rsqrt()
+        level = -mean * gain if shift is None else shift - mean * gain
+        by_channel = -1, *(1,) * (values.ndim - 2)
+        return (values * gain.view(by_channel)).add_(level.view(by_channel))
+
+    outputs = _scaled_and_shifted(step, normalise, inputs, weight, bias, _by_channel(step.records))
     return Fresh(unfolded(step, outputs))
 
 

@@ -14,10 +14,10 @@ from fldp_audit import Refusal
 from fldp_audit.engine import Cohort, Recipe, Records, Trainer
 from fldp_audit.engine.backend import clipped_sum, cross_entropy_gradient
 from fldp_audit.engine.batched import Batched
+from fldp_audit.engine.generators import secretly_seeded
 from fldp_audit.engine.obstacles import Unbatchable
 from fldp_audit.engine.one_model import RecordByRecord
 from fldp_audit.engine.sampling import Batch
-from fldp_audit.engine.threads import secretly_seeded
 
 SHAPE, CLASSES = (6,), 3
 
@@ -403,13 +403,64 @@ def test_all_of_torchs_generator_is_secret_and_not_only_a_seed():
     assert (states[0] != states[1]).sum() > 2396
 
 
-def test_a_model_that_seeds_its_draws_takes_each_record_alone(caplog):
-    def seeded(net, x):
-        torch.manual_seed(0)
-        return net.first(x * torch.rand_like(x) if net.training else x)
+def seeded(x):
+    torch.manual_seed(0)
+    return x * torch.rand_like(x)
 
-    assert Trainer(Wired(seeded), SHAPE, CLASSES).backend is RecordByRecord
-    assert "seeds torch's generator" in caplog.text
+
+def seeded_for_a_while(x):
+    with torch.random.fork_rng(devices=[]):
+        return seeded(x)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        seeded,
+        seeded_for_a_while,
+        lambda x: x * torch.rand(x.shape, generator=torch.Generator().manual_seed(0)),
+    ],
+)
+def test_seeded_draws_do_not_follow_a_records_place(draw, caplog):
+    trainer = Trainer(Wired(rarely(lambda _, x: draw(x))), SHAPE, CLASSES)
+    weights = trainer.layout.weights_of(trainer.model)[None]
+    with secretly_seeded():
+        outputs = trainer.predict(weights, -torch.ones(5, *SHAPE))[0]
+    assert len(outputs.unique(dim=0)) == 1
+    assert "seeds a generator" in caplog.text
+
+
+def test_a_seed_does_not_reach_the_next_record():
+    def draws_and_then_seeds(net, x):
+        x = x * torch.rand_like(x)
+        torch.manual_seed(0)
+        return net.first(x)
+
+    backend = RecordByRecord(Wired(draws_and_then_seeds), cross_entropy_gradient)
+    with secretly_seeded():
+        assert len(backend.forward(torch.ones(5, *SHAPE)).unique(dim=0)) == 5
+
+
+def test_a_trainer_that_is_made_under_secret_seeds_keeps_its_fast_path():
+    with secretly_seeded():
+        model = Wired(lambda net, x: nn.functional.dropout(x, 0.5, net.training) + net.first(x))
+        assert Trainer(model, SHAPE, CLASSES).backend is Batched
+
+
+@pytest.mark.parametrize("engine", ["fast", "opacus"])
+def test_a_record_without_exactly_one_row_of_outputs_counts_for_nothing(engine):
+    class Uneven(Wired):
+        def forward(self, x):
+            outputs, case = super().forward(x), int(x.min().clamp(max=0))
+            return {-1: outputs[:0], -2: outputs.repeat(2, 1), -3: outputs[:, :2]}.get(
+                case, outputs
+            )
+
+    trainer = Trainer(Uneven(lambda net, x: net.first(x)), SHAPE, CLASSES, engine=engine)
+    weights, features = trainer.layout.weights_of(trainer.model)[None], torch.rand(6, *SHAPE)
+    expected = trainer.predict(weights, features)
+    features[::2, 0], expected[:, ::2] = torch.tensor([-2.0, -3.0, -1.0]), torch.nan
+    torch.testing.assert_close(trainer.predict(weights, features), expected, equal_nan=True)
 
 
 def test_padding_that_no_probe_had_is_not_taken_on_trust(caplog):

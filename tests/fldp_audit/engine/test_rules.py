@@ -7,6 +7,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from fldp_audit.engine import lockstep
+from fldp_audit.engine.backend import clipped_sum
 from fldp_audit.engine.batched import Batched
 from fldp_audit.engine.layout import Layout
 from fldp_audit.engine.lockstep import Lockstep
@@ -15,6 +16,7 @@ from fldp_audit.engine.one_model import RecordByRecord
 from fldp_audit.engine.opacus_layers import use_torchs_recurrent_layers
 from fldp_audit.engine.randomness import SecureRandom
 from fldp_audit.engine.rules import RULES, pointwise
+from fldp_audit.engine.sampling import Batch
 
 # As many records as a record has steps and values, so that a wrong axis would go through.
 SIZE = 4
@@ -244,14 +246,23 @@ def in_one_bag(net, x):
 def attending(**masks):
     def function(net, x):
         hidden = torch.arange(SIZE, device=x.device) >= net.lengths[:, None]
-        return net.layer(x, x, x, key_padding_mask=hidden, **masks)[0]
+        own = {
+            name: each.to(x.device) if torch.is_tensor(each) else each
+            for name, each in masks.items()
+        }
+        return net.layer(x, x, x, key_padding_mask=hidden, **own)[0]
 
     return function
 
 
+def with_weights(layer):
+    nn.init.normal_(layer.weight), nn.init.normal_(layer.bias)
+    return layer
+
+
 def with_statistics(layer):
     layer.running_mean.normal_(), layer.running_var.uniform_(1, 2)
-    return layer
+    return with_weights(layer)
 
 
 def as_images(net, x):
@@ -271,6 +282,14 @@ LAYERS = {
         lambda: nn.EmbeddingBag(7, 3, mode="sum", padding_idx=0),
     ),
     "attention": (attending(need_weights=False), lambda: nn.MultiheadAttention(4, 2, batch_first=True)),
+    "attention with two masks": (
+        attending(need_weights=False, attn_mask=torch.ones(4, 4, dtype=torch.bool).triu(1)),
+        lambda: nn.MultiheadAttention(4, 2, bias=False, batch_first=True),
+    ),
+    "attention over several sequences": (
+        lambda net, x: net.layer(x.view(4, 2, 2)),
+        lambda: nn.TransformerEncoderLayer(2, 2, 8),
+    ),
     "attention with weights": (attending(), lambda: nn.MultiheadAttention(4, 2, batch_first=True)),
     "decoder": (
         lambda net, x: net.layer(x, x.flip(1), nn.Transformer.generate_square_subsequent_mask(4, x.device)),
@@ -284,6 +303,9 @@ LAYERS = {
     "circular Conv1d": (plainly, lambda: nn.Conv1d(SIZE, 3, 3, padding=1, padding_mode="circular")),
     "ConvTranspose1d": (plainly, lambda: nn.ConvTranspose1d(SIZE, 3, 2, stride=2)),
     "GroupNorm": (as_images, lambda: nn.GroupNorm(1, 2)),
+    "GroupNorm with weights": (plainly, lambda: with_weights(nn.GroupNorm(2, SIZE))),
+    "GroupNorm without": (plainly, lambda: nn.GroupNorm(SIZE, SIZE, affine=False)),
+    "GroupNorm of rows": (lambda net, x: net.layer(x[0]), lambda: with_weights(nn.GroupNorm(1, SIZE))),
     "LayerNorm": (plainly, lambda: nn.LayerNorm((1, SIZE, SIZE))),
     "stored BatchNorm": (plainly, lambda: with_statistics(nn.BatchNorm1d(SIZE))),
     "InstanceNorm": (plainly, lambda: nn.InstanceNorm1d(SIZE, affine=True)),
@@ -297,6 +319,39 @@ LAYERS = {
 def test_layers(name, device):
     function, layer = LAYERS[name]
     assert_as_alone(Around(function, layer()), device)
+
+
+def gradients_by(kind, model, features):
+    backend = kind(model.eval(), lambda outputs, _: outputs.cos())
+    batch = Batch(features[None], *torch.ones(2, 1, len(features)))
+    return clipped_sum(backend, backend.layout.weights_of(model)[None], batch, None)
+
+
+def test_a_lone_image_gets_its_gradient_through_stored_statistics():
+    layers = nn.Conv2d(3, 16, 3), with_statistics(nn.BatchNorm2d(16)), nn.SiLU(), nn.Flatten()
+    model, image = nn.Sequential(*layers), torch.randn(1, 3, 8, 8)
+    found, exact = (gradients_by(kind, model, image) for kind in (Batched, RecordByRecord))
+    assert (found - exact).norm() < 1e-4 * exact.norm()
+
+
+def test_group_norm_keeps_its_precision_far_from_zero():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.GroupNorm(8, 8), nn.Flatten(), nn.Linear(1568, 3))
+    images = 1000 + torch.randn(8, 3, 16, 16)
+    found, exact = (gradients_by(kind, model, images) for kind in (Batched, RecordByRecord))
+    assert (found - exact).norm() < 0.05 * exact.norm()
+
+
+def test_a_group_of_one_value_fails_in_company_as_it_does_alone():
+    with pytest.raises(ValueError, match="more than 1 value"):
+        gradients_by(Batched, nn.GroupNorm(SIZE, SIZE), torch.randn(2, SIZE))
+
+
+@pytest.mark.parametrize("sizes", [(1024, 8), (8, 1024), (9, 32), (32, 9)])
+def test_products_that_are_quicker_when_transposed(sizes):
+    model = nn.Sequential(nn.Linear(2, sizes[0]), nn.Linear(*sizes), nn.Flatten())
+    features = torch.randn(4, 64, 2)
+    found, exact = (gradients_by(kind, model, features) for kind in (Batched, RecordByRecord))
+    assert (found - exact).norm() < 1e-4 * exact.norm()
 
 
 def test_packed_sequences_are_right_without_their_rules(monkeypatch):
