@@ -16,9 +16,8 @@ import torch
 from fldp_audit import api
 from fldp_audit.engine import Records, Trainer
 from fldp_audit.engine.trainer import keep_freed_memory
-from fldp_audit.experiments.benchmarks.held_out import HELD_OUT
 from fldp_audit.experiments.benchmarks.timing import in_new_process, peak_megabytes
-from fldp_audit.experiments.benchmarks.workloads import CLASSES, TUNED_ON, Workload
+from fldp_audit.experiments.benchmarks.workloads import CLASSES, HELD_OUT, TUNED_ON, Workload
 from fldp_audit.experiments.notebook import Notebook, Result, Table
 from fldp_audit.models import BUILT_IN
 from fldp_audit.privacy.mechanisms import ClientPlan, DpSgd

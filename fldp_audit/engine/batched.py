@@ -20,6 +20,7 @@ from fldp_audit.engine.rules import RULES
 # The layers' outputs in one chunk: those that stay near the cache, and the most that memory should hold.
 _CACHED_ACTIVATIONS, _MOST_ACTIVATIONS = 3 << 21, 1 << 26
 _CHUNK_STEP, _LONGEST_CHUNK = 16, 2048
+_WORTH_A_PASS = 64  # records, below which a pass costs more than leaving the cache does
 MAY_PAD = "_fldp_audit_may_pad"  # an attribute of a vetted model
 DRAWS_ON_HOST = "it draws random numbers from Python or NumPy. Draw them from torch"
 
@@ -28,6 +29,7 @@ def _chunk_for(activations: float, device: torch.device) -> int:
     """For records that each have that many."""
     most = max(int(_MOST_ACTIVATIONS / activations), 1)
     cached = max(int(_CACHED_ACTIVATIONS / activations) // _CHUNK_STEP, 1) * _CHUNK_STEP
+    cached = max(cached, min(2 * cached, _WORTH_A_PASS))
     return min(cached if device.type == "cpu" else most, most, _LONGEST_CHUNK)
 
 

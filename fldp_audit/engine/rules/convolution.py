@@ -18,7 +18,7 @@ from fldp_audit.engine.rules.table import Rules, folded, require, require_shared
 
 rules = Rules()
 
-_CACHED_PATCHES = 1 << 19
+_CACHED_PATCHES = 1 << 20
 _LONG_RUN = 16
 
 
