@@ -27,6 +27,13 @@ _MAX_LOSS = 5000.0  # its exponential must fit a long double
 _DELTA_ERROR = 1e-3  # as a share of δ
 
 
+class _Gaussian(variables.GaussianMechanism):  # type: ignore[misc]
+    """The package's own, without the overhead of `scipy.stats` in each of its many calls."""
+
+    def cdf(self, t: Floats) -> Floats:
+        return np.asarray(special.ndtr(np.double(t / self.mu - self.mu / 2)))
+
+
 class _AddedUnit(variables.PrivacyRandomVariable):  # type: ignore[misc]
     """The sampled Gaussian's loss in the direction that the package leaves out."""
 
@@ -43,7 +50,7 @@ class _AddedUnit(variables.PrivacyRandomVariable):  # type: ignore[misc]
 def _variable(event: Event, *, adding: bool) -> variables.PrivacyRandomVariable:
     match event:
         case Gaussian():
-            return variables.GaussianMechanism(event.noise_multiplier)
+            return _Gaussian(event.noise_multiplier)
         case SampledGaussian():
             kind = _AddedUnit if adding else variables.PoissonSubsampledGaussianMechanism
             return kind(event.sample_rate, event.noise_multiplier)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from copy import copy
 from functools import reduce
 from operator import iadd
 
@@ -132,8 +133,13 @@ def lower_epsilon(parts: Parts, delta: float, accuracy: float) -> float:
     return _one_way_bracket(parts, delta, accuracy, None)[0]
 
 
-def _window_at_epsilon(parts: Parts, epsilon: float, delta: float, accuracy: float) -> Window:
+def _window_at_epsilon(
+    parts: Parts, epsilon: float | None, delta: float, accuracy: float
+) -> Window:
+    """Without `epsilon`, it lies where ε is expected for `delta`."""
     sketch = LossSketch(parts, delta)
+    if epsilon is None:
+        epsilon = copy(sketch).estimate_epsilon(delta)  # which narrows the sketch that it is given
     sketch.focus(epsilon)
     grid = sketch.grid(epsilon, delta, accuracy * max(epsilon, sketch.spread) / 2, accuracy)
     return Window(_compose(parts, grid), grid, epsilon)
@@ -165,9 +171,7 @@ def upper_profile(parts: Parts, epsilons: Floats, accuracy: float) -> Floats:
     """An upper bound on δ at each of `epsilons`, tight from δ = 1 down to about 1e-13."""
 
     def one_way(way: Parts) -> Floats:
-        anchors = [
-            (LossSketch(way, delta).estimate_epsilon(delta), delta) for delta in _PROFILE_ANCHORS
-        ]
+        anchors = [(None, delta) for delta in _PROFILE_ANCHORS]
         windows = (_window_at_epsilon(way, *at, accuracy) for at in [(0.0, 0.01), *anchors])
         deltas = np.min([window.upper_delta(epsilons) for window in windows], axis=0)
         return np.where(epsilons >= _pure_epsilon(way), 0, np.minimum.accumulate(deltas))

@@ -19,6 +19,7 @@ _NEGLIGIBLE = 1e-4  # the share of δ that each source of error besides the mesh
 # Factors on the best tilt so far, densest around 1.
 _ZOOM = np.exp(np.r_[-3:-1:0.4, -1:0.6:0.06, 0.6:4:0.3])
 _COARSER, _FEWEST_POINTS = 4, 256  # for a first look at the other direction
+_FAINTEST = -200.0  # a log that vanishes beside 1. An exp that underflows is many times as slow.
 _SPACING = 0.03  # between cuts, in standard deviations of the noise, for a 0.1% bracket
 
 
@@ -74,9 +75,9 @@ class LossSketch:
         cut = [loss.pieces(_rough_cuts(loss, self.tail)) for loss, _ in parts]
         self.log_mass = np.concatenate([pieces.log_mass for pieces in cut])
         self.loss = np.concatenate([pieces.loss for pieces in cut])
-        sizes = [len(pieces.loss) for pieces in cut]
-        self.starts = np.cumsum([0, *sizes[:-1]])
-        self.part = np.repeat(np.arange(len(parts)), sizes)
+        self.sizes = [len(pieces.loss) for pieces in cut]
+        self.starts = np.cumsum([0, *self.sizes[:-1]])
+        self.part = np.repeat(np.arange(len(parts)), self.sizes)
         self.cap(math.inf)
 
     def _expect(self, values: Floats) -> Floats:
@@ -100,7 +101,9 @@ class LossSketch:
         self.tilts = tilts
         exponent = self.log_mass + tilts[:, None] * np.minimum(self.loss, self.ceiling)
         peak = np.maximum.reduceat(exponent, self.starts, axis=1)
-        sums = np.add.reduceat(np.exp(exponent - peak[:, self.part]), self.starts, axis=1)
+        exponent -= np.repeat(peak, self.sizes, axis=1)
+        terms = np.exp(np.maximum(exponent, _FAINTEST, out=exponent), out=exponent)
+        sums = np.add.reduceat(terms, self.starts, axis=1)
         self.cumulant = (peak + np.log(sums)) @ self.counts
 
     def _log_hinge(self) -> Floats:

@@ -5,6 +5,7 @@ import platform
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import date
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path, PurePath
 from typing import NamedTuple
@@ -52,6 +53,7 @@ logger = logging.getLogger(__name__)
 MOST_SITES_ON_ONE_MACHINE = 32
 SITES_OWN_DATA = "the sites' own data"
 _PACKAGES = "fldp-audit", "torch", "numpy", "scipy", "opacus", "prv-accountant", "scikit-learn"
+_version = cache(version)
 
 
 def model_name(model: object) -> str:
@@ -83,7 +85,7 @@ def describe(study: Study) -> Description:
         disclosure=study.disclosure,
         federation=Federation("owner") if study.runtime.is_real else None,
         versions={"python": platform.python_version()}
-        | {name: version(name) for name in _PACKAGES},
+        | {name: _version(name) for name in _PACKAGES},
     )
 
 

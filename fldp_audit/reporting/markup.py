@@ -3,6 +3,7 @@
 import re
 from base64 import b64encode
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 import jinja2
@@ -43,8 +44,8 @@ def markdown_text(value: object) -> str:
     return _MARKDOWN.sub(lambda found: "\\" + found[0], text).translate(_ENTITIES)
 
 
-def render_markup(format: str, content: Sequence[Block], title: str, mark: str = "") -> str:
-    """The blocks have been through the `Typesetter`."""
+@cache  # compiling a template takes longer than filling it
+def _template(format: str) -> jinja2.Template:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_TEMPLATES),
         autoescape=format == "html",
@@ -58,6 +59,10 @@ def render_markup(format: str, content: Sequence[Block], title: str, mark: str =
         "kind": lambda block: type(block).__name__,
         "without_isolates": without_isolates,
     }
-    template = templates.get_template(f"report.{format}.jinja")
+    return templates.get_template(f"report.{format}.jinja")
+
+
+def render_markup(format: str, content: Sequence[Block], title: str, mark: str = "") -> str:
+    """The blocks have been through the `Typesetter`."""
     fonts = web_fonts(characters_of(content)) if format == "html" else []
-    return template.render(blocks=content, title=title, mark=mark, fonts=fonts)
+    return _template(format).render(blocks=content, title=title, mark=mark, fonts=fonts)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from scipy import special
@@ -32,6 +33,7 @@ def _chance_of_at_least(count: float, trials: int, rate: float, noise_std: float
     return float(np.exp(log_chances) @ reaches)
 
 
+@lru_cache(maxsize=1024)  # each edition and the model card ask for the same limits
 def _lower_limit(count: float, trials: int, noise_std: float) -> float:
     """Clopper and Pearson's construction, on the distribution of the noisy count."""
     refuted, plausible = 0.0, 1.0
