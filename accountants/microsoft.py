@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import prv_accountant as package
 from prv_accountant import privacy_random_variables as variables
-from scipy import special
+from scipy import fft, special
 
 from fldp_audit.accountants.events import (
     Event,
@@ -60,6 +60,12 @@ def _variable(event: Event, *, adding: bool) -> variables.PrivacyRandomVariable:
             return variables.PureDPMechanism(event.epsilon)
 
 
+def _widened(reach: float, mesh: float) -> float:
+    """A slightly larger reach, at which the package's grid has a size that is quick to transform."""
+    half = fft.next_fast_len(math.ceil(reach / mesh) + 2, real=True)
+    return float(half - 1.5) * mesh  # it rounds each end outwards, and adds two points
+
+
 def _refuse(reason: str) -> Refusal:
     return Refusal(f"prv-microsoft cannot answer here: {reason}. The accountant 'prv' can.")
 
@@ -92,7 +98,7 @@ class MicrosoftAccountant(Accountant):
         if np.finfo(np.longdouble).eps * work / error > delta / 2:
             raise _refuse(f"its round-off would exceed a delta of {delta:g}")
 
-        brackets = []
+        brackets, reach = [], _widened(reach, mesh=2 * reach * error / work)
         is_sampled = any(isinstance(event, SampledGaussian) for event in events)
         for adding in (False, True) if is_sampled else (False,):
             losses = [_variable(event, adding=adding) for event in events]

@@ -4,7 +4,10 @@ import io
 import json
 import os
 import random
-from functools import cache
+import sqlite3
+from copy import deepcopy
+from functools import cache, partial
+from importlib.metadata import entry_points
 from types import SimpleNamespace
 
 import hypothesis
@@ -24,6 +27,11 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """Python's default looks for garbage after every 700 new objects."""
+    gc.set_threshold(50_000)
 
 
 def pytest_collection_finish():
@@ -85,6 +93,58 @@ def remembered_accounting():
         for each in accountants:
             patch.setattr(each, "bracket", remembering(each.bracket))
         yield originals
+
+
+@pytest.fixture(scope="session", autouse=True)
+def remembered_packages():
+    """Nothing is installed while the tests run, and two data sets are unpacked from text."""
+    from sklearn import datasets
+
+    with pytest.MonkeyPatch.context() as patch:
+        for package in "accountants", "attacks":
+            patch.setattr(f"fldp_audit.{package}.registry.entry_points", cache(entry_points))
+        for name in "load_breast_cancer", "load_digits":
+            load = cache(getattr(datasets, name))
+            patch.setattr(datasets, name, lambda load=load, **how: deepcopy(load(**how)))
+        yield
+
+
+class UnsyncedDatabase(sqlite3.Connection):
+    def execute(self, statement, *values):
+        return super().execute(statement.replace("synchronous = FULL", "synchronous = OFF"), *values)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """Only a power cut could tell the difference. Other processes still wait."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)  # which also fails for a file that is not open
+        patch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=UnsyncedDatabase))
+        yield
+
+
+@pytest.fixture(scope="session")
+def vetted_trainers():
+    return {}
+
+
+@pytest.fixture
+def vetted_once(vetted_trainers, monkeypatch):
+    """A built-in model is vetted once for each task and first weights. Not for tests of vetting."""
+    from fldp_audit.models import architecture, built_in
+
+    honest = architecture.Architecture.trainer
+
+    def trainer(own, encoding):
+        if own._factory not in built_in.BUILT_IN.values() or own.options.loss or own.start:
+            return honest(own, encoding)
+        shape, task = own.schema.input_shape(encoding), own.schema.task
+        key = repr((own.options, own._seed, shape, task, own._intercepts(encoding)))
+        if key not in vetted_trainers:
+            vetted_trainers[key] = honest(own, encoding)
+        return vetted_trainers[key]
+
+    monkeypatch.setattr(architecture.Architecture, "trainer", trainer)
 
 
 @pytest.fixture(autouse=True)

@@ -22,7 +22,7 @@ from fldp_audit.privacy import risks
 from fldp_audit.schema import Classification, Encoding, Regression
 from fldp_audit.store.shared import SharedFolder
 
-pytestmark = pytest.mark.usefixtures("coarse", "undrawn")
+pytestmark = pytest.mark.usefixtures("coarse", "undrawn", "vetted_once")
 
 CLASSES = Classification("label", ("a", "b", "c"))
 MARK = "<b>zq7</b>"

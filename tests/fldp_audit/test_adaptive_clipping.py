@@ -14,7 +14,7 @@ from fldp_audit.sites.norms import asked_rows
 from fldp_audit.store.contents import OUTCOME
 from fldp_audit.store.shared import SharedFolder
 
-pytestmark = pytest.mark.usefixtures("coarse", "undrawn")
+pytestmark = pytest.mark.usefixtures("coarse", "undrawn", "vetted_once")
 
 STILL = {"data": "digits", "epsilon": 30, "rounds": 4, "learning_rate": 1e-6}
 

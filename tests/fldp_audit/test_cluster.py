@@ -1,15 +1,18 @@
 """A real scheduler and two workers on 127.0.0.1. They die in the last test, and are replaced."""
 
 import os
+import sys
 import time
 from functools import partial
 
+import dask
 import numpy as np
 import pandas as pd
 import psutil
 import pytest
 import torch
 from distributed import Client, LocalCluster, comm
+from distributed.utils import get_mp_context
 
 import fldp_audit
 from fldp_audit import Failure, Refusal
@@ -19,6 +22,7 @@ from fldp_audit.data.holdings import Holdings
 from fldp_audit.engine.cluster import Cluster
 from fldp_audit.engine.workers import workers_at
 
+LIBRARIES = ["distributed", "pandas", "fldp_audit.api.sweeping", "fldp_audit.auditing.referee"]
 MODEL = """
 from torch import nn
 
@@ -37,13 +41,17 @@ def build(shape, outputs):
 
 @pytest.fixture(scope="module")
 def cluster():
-    with (
-        LocalCluster(
-            n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
-        ) as started,
-        Client(started, set_as_default=False) as observer,
-    ):
-        yield observer
+    """Workers are forked from a process that has loaded the libraries, so they start at once."""
+    method = "forkserver" if sys.platform == "linux" else "spawn"
+    with dask.config.set({"distributed.worker.multiprocessing-method": method}):
+        get_mp_context().set_forkserver_preload(LIBRARIES)
+        with (
+            LocalCluster(
+                n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+            ) as started,
+            Client(started, set_as_default=False) as observer,
+        ):
+            yield observer
 
 
 @pytest.fixture
@@ -77,6 +85,7 @@ def parcels_held(cluster):
     return list(cluster.run(count).values())
 
 
+@pytest.mark.usefixtures("coarse", "undrawn")
 def test_a_sweep_sends_its_data_once(address, sent, tmp_path, monkeypatch):
     monkeypatch.setattr("fldp_audit.api.runs.rewrite_reports", lambda _: (None, None))
     images = np.random.default_rng(0).integers(0, 256, (400, 50), np.uint8)
@@ -94,6 +103,7 @@ def test_a_sweep_sends_its_data_once(address, sent, tmp_path, monkeypatch):
     assert sum(images.tobytes() in message for message in sent) == 1
 
 
+@pytest.mark.usefixtures("coarse")
 def test_every_game_runs_there_on_one_copy_of_the_rows(
     address, sent, tmp_path, monkeypatch, clinic
 ):
@@ -195,6 +205,7 @@ def test_a_bad_address_is_refused():
         pass
 
 
+@pytest.mark.usefixtures("coarse")
 def test_an_audit_is_complete_although_each_worker_dies(cluster, address, tmp_path, monkeypatch):
     monkeypatch.setattr("fldp_audit.api.runs.rewrite_reports", lambda _: None)
     monkeypatch.setattr(referee, "_SECONDS", 1e4)

@@ -15,6 +15,8 @@ from fldp_audit.privacy.cohort import Cohort
 from fldp_audit.privacy.ledger import Ledger
 from fldp_audit.store.cohort_file import CohortFile
 
+pytestmark = pytest.mark.usefixtures("vetted_once")
+
 SMALL = {"data": "breast-cancer", "clients": 2, "rounds": 2, "epsilon": 3}
 
 

@@ -26,7 +26,7 @@ from fldp_audit.reporting import report, writing
 from fldp_audit.sites.site import Site
 from fldp_audit.witness.witness import Witness
 
-pytestmark = pytest.mark.usefixtures("coarse", "undrawn")
+pytestmark = pytest.mark.usefixtures("coarse", "undrawn", "vetted_once")
 
 CELLS = [
     (trust, unit)

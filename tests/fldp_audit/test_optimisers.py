@@ -13,7 +13,7 @@ from fldp_audit.federation.server import Server
 from fldp_audit.privacy.ledger import Ledger
 from fldp_audit.store.shared import SharedFolder
 
-pytestmark = pytest.mark.usefixtures("coarse", "undrawn")
+pytestmark = pytest.mark.usefixtures("coarse", "undrawn", "vetted_once")
 
 
 def plan_of(**options):

@@ -98,7 +98,7 @@ def test_stored_statistics_are_released_as_they_came_and_the_scale_is_trained(tm
 
 @pytest.mark.parametrize("factory", [packed_gru, one_logit])
 def test_every_attack_copes_even_with_rows_on_which_the_model_fails(
-    factory, tmp_path, caplog, audit_work, coarse
+    factory, tmp_path, caplog, audit_work, coarse, undrawn
 ):
     audit_work(1.0)
     x, y = sentences()

@@ -18,6 +18,8 @@ import fldp_audit
 from fldp_audit import Refusal
 from fldp_audit.data.embedding import Embedded
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 ROLES = {"label": "ill", "client_column": "site", "drop": "patient"}
 
 

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import sqlite3
 import stat
 import subprocess
 import sys
@@ -23,7 +24,7 @@ from fldp_audit.store.folder import RunFolder
 from fldp_audit.store.journal import Journal
 from fldp_audit.store.shared import holds_run
 
-pytestmark = pytest.mark.usefixtures("coarse", "undrawn")
+pytestmark = pytest.mark.usefixtures("coarse", "undrawn", "vetted_once")
 
 QUICK = {"epsilon": 3, "rounds": 3}
 
@@ -123,6 +124,19 @@ def test_a_fault_at_any_write_is_resumed_and_the_ledger_never_lags(
     assert fatal > 30
     assert examined >= {0, 8}
     assert len(examined) > 5
+
+
+def test_the_ledger_and_each_file_wait_for_the_disk(tmp_path, monkeypatch):
+    """The other tests do not wait."""
+    synced = []
+    monkeypatch.setattr(sqlite3, "connect", sqlite3.dbapi2.connect)
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append(os.fstat(file).st_ino))
+    Journal.create(tmp_path)
+    with Journal.opened(tmp_path) as journal:
+        assert journal._first("PRAGMA synchronous") == (2,)  # FULL
+    atomic.write_atomically(tmp_path / "file", "whole")
+    paths = [tmp_path / "file", tmp_path] if os.name == "posix" else [tmp_path / "file"]
+    assert synced == [path.stat().st_ino for path in paths]
 
 
 def test_a_run_is_never_trained_again_without_its_ledger(tmp_path, clinic_options):

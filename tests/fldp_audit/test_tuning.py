@@ -13,7 +13,7 @@ from fldp_audit.privacy.ledger import Ledger
 from fldp_audit.privacy.trial_budgets import share_budget
 from fldp_audit.reporting.sweep_figures import axis_of
 
-pytestmark = pytest.mark.usefixtures("coarse", "undrawn")
+pytestmark = pytest.mark.usefixtures("coarse", "undrawn", "vetted_once")
 
 QUICK = {"rounds": 8, "attack": "loss", "audit_seconds": 0.2}
 RATES = {"learning_rate": [1e-6, 0.5, 1e-5]}

@@ -15,6 +15,8 @@ from fldp_audit.privacy.plan import Plan
 from fldp_audit.privacy.trust import Distributed
 from fldp_audit.store.shared import SharedFolder
 
+pytestmark = pytest.mark.usefixtures("vetted_once")
+
 CELLS = [
     (trust, unit)
     for trust in ("local", "distributed", "central")

@@ -16,7 +16,7 @@ from fldp_audit.engine import trainer
 from fldp_audit.federation import transcript
 from fldp_audit.store.shared import SharedFolder
 
-pytestmark = pytest.mark.usefixtures("undrawn")
+pytestmark = pytest.mark.usefixtures("undrawn", "vetted_once")
 
 SMALL = {"data": "breast-cancer", "clients": 2, "epsilon": 4, "rounds": 5, "local_steps": 1}
 

@@ -18,7 +18,7 @@ from fldp_audit.sites.site import Site
 from fldp_audit.store.journal import Journal
 from fldp_audit.witness.spot_checks import SpotChecks
 
-pytestmark = pytest.mark.usefixtures("coarse", "undrawn")
+pytestmark = pytest.mark.usefixtures("coarse", "undrawn", "vetted_once")
 
 MODEL = "from torch import nn\ndef net(shape, outputs):\n    return nn.Linear(shape[0], outputs)\n"
 

@@ -11,7 +11,7 @@ from fldp_audit import Refusal
 from fldp_audit.api.simulation import Simulation
 from fldp_audit.data.shares import read_share, write_share
 
-pytestmark = pytest.mark.usefixtures("coarse", "undrawn")
+pytestmark = pytest.mark.usefixtures("coarse", "undrawn", "vetted_once")
 
 TABLE = {"label": "ill", "client_column": "site", "drop": "patient"}
 CASES = {

@@ -39,7 +39,7 @@ from fldp_audit.store.folder import RunFolder
 from fldp_audit.store.shared import SharedFolder
 from fldp_audit.study import Disclosure
 
-pytestmark = pytest.mark.usefixtures("coarse", "undrawn")
+pytestmark = pytest.mark.usefixtures("coarse", "undrawn", "vetted_once")
 
 HOSTILE = [
     "<script>alert(1)</script>",

@@ -23,7 +23,7 @@ from fldp_audit.sites import counting
 from fldp_audit.store.shared import SharedFolder
 from fldp_audit.witness import spot_checks, tails
 
-pytestmark = pytest.mark.usefixtures("coarse", "undrawn")
+pytestmark = pytest.mark.usefixtures("coarse", "undrawn", "vetted_once")
 
 
 @pytest.fixture
@@ -216,21 +216,19 @@ def test_each_bound_is_above_the_true_tail():
         assert -true / 3 < tails.count_is_off(hits, trials, chance) < -true
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["ledger.json", "model.safetensors", "training.json", "witness.json", "audit.json", None],
-)
-def test_parts_of_different_runs_are_refused(train, name):
-    own, other = train("own", rounds=2).folder, train("other", rounds=1).folder
-    if name == "audit.json":
-        fldp_audit.audit(other, attack="one-run", audit_seconds=0.1)
-    if name:
-        shutil.copy(other / "shared" / name, own / "shared")
-    else:
-        (own / "shared/witness.json").unlink()
-    for command in fldp_audit.audit, fldp_audit.write_report:
-        with pytest.raises(Refusal, match="do not belong together" if name else "missing"):
-            command(own)
+def test_parts_of_different_runs_are_refused(train, tmp_path):
+    whole, other = train("own", rounds=2).folder, train("other", rounds=1).folder
+    fldp_audit.audit(other, attack="one-run", audit_seconds=0.1)
+    parts = "ledger.json", "model.safetensors", "training.json", "witness.json", "audit.json"
+    for name in *parts, None:
+        own = shutil.copytree(whole, tmp_path / f"with {name}")
+        if name:
+            shutil.copy(other / "shared" / name, own / "shared")
+        else:
+            (own / "shared/witness.json").unlink()
+        for command in fldp_audit.audit, fldp_audit.write_report:
+            with pytest.raises(Refusal, match="do not belong together" if name else "missing"):
+                command(own)
 
 
 def test_measurements_of_another_run_are_refused(train):
