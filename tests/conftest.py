@@ -19,7 +19,6 @@ from PIL import Image
 from fldp_audit.accountants import PrvAccountant, TradeOff
 from fldp_audit.accountants.composition import AdvancedComposition, BasicComposition
 from fldp_audit.accountants.losses import FiniteLoss
-from fldp_audit.accountants.microsoft import MicrosoftAccountant
 from fldp_audit.accountants.rdp import RenyiAccountant
 from fldp_audit.cli import main
 
@@ -84,6 +83,8 @@ def remembered_accounting():
 
     A fault that is planted below these methods may thus go unseen. It yields their originals.
     """
+    from fldp_audit.accountants.microsoft import MicrosoftAccountant  # slow to import
+
     accountants = [PrvAccountant, MicrosoftAccountant, RenyiAccountant]
     accountants += [BasicComposition, AdvancedComposition]
     originals = [(TradeOff, "of_losses", vars(TradeOff)["of_losses"])]
@@ -111,7 +112,9 @@ def remembered_packages():
 
 class UnsyncedDatabase(sqlite3.Connection):
     def execute(self, statement, *values):
-        return super().execute(statement.replace("synchronous = FULL", "synchronous = OFF"), *values)
+        return super().execute(
+            statement.replace("synchronous = FULL", "synchronous = OFF"), *values
+        )
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -130,21 +133,22 @@ def vetted_trainers():
 
 @pytest.fixture
 def vetted_once(vetted_trainers, monkeypatch):
-    """A built-in model is vetted once for each task and first weights. Not for tests of vetting."""
-    from fldp_audit.models import architecture, built_in
+    """A model of stock layers is vetted once, whatever its first weights. Not for tests of vetting."""
+    from fldp_audit.engine import Trainer
 
-    honest = architecture.Architecture.trainer
+    def trainer(model, *sizes, **settings):
+        is_stock = all(type(each).__module__.startswith("torch.nn.") for each in model.modules())
+        if not (is_stock and all(each.requires_grad for each in model.parameters())):
+            return Trainer(model, *sizes, **settings)
+        gradient = settings["output_gradient"]
+        if (key := (repr(model), sizes, settings["engine"], gradient)) not in vetted_trainers:
+            vetted_trainers[key] = Trainer(model, *sizes, **settings)
+        made = vetted_trainers[key].with_loss(gradient)  # which has backends of its own
+        made.model, made.made_up_labels = deepcopy(made.model), settings["made_up_labels"]
+        made.model.load_state_dict(model.state_dict())
+        return made
 
-    def trainer(own, encoding):
-        if own._factory not in built_in.BUILT_IN.values() or own.options.loss or own.start:
-            return honest(own, encoding)
-        shape, task = own.schema.input_shape(encoding), own.schema.task
-        key = repr((own.options, own._seed, shape, task, own._intercepts(encoding)))
-        if key not in vetted_trainers:
-            vetted_trainers[key] = honest(own, encoding)
-        return vetted_trainers[key]
-
-    monkeypatch.setattr(architecture.Architecture, "trainer", trainer)
+    monkeypatch.setattr("fldp_audit.models.architecture.Trainer", trainer)
 
 
 @pytest.fixture(autouse=True)
@@ -174,6 +178,7 @@ def undrawn(monkeypatch):
 @pytest.fixture(scope="session")
 def coarsen():
     """Cuts short the searches that only sharpen a figure. All that is stated stays true."""
+    from fldp_audit.accountants.microsoft import MicrosoftAccountant
 
     def half_or_nothing(is_caught, *_):
         return 0.5 if is_caught(0.5) else None

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from fldp_audit.common import serial
@@ -27,11 +28,15 @@ _CLIPPING_IF_WARY = (
 )
 
 
+@lru_cache(maxsize=8)  # a run's files are checked each time that one is used
+def _canonical(text: str) -> bytes:
+    return json.dumps(json.loads(text, parse_int=float), sort_keys=True).encode()
+
+
 def digest(content: Any) -> str:
     """Of bytes, or of JSON values however they are laid out."""
     if not isinstance(content, bytes):
-        values = json.loads(json.dumps(content), parse_int=float)
-        content = json.dumps(values, sort_keys=True).encode()
+        content = _canonical(json.dumps(content))
     return hashlib.sha256(content).hexdigest()
 
 

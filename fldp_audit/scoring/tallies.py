@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,14 @@ _ERRORS = np.array([0, 0.5, 1, 1.7, 2.5, 4])
 _VALUES = np.array([-4, -2, -1, -0.3, 0.3, 1, 2, 4])
 # The bands of survival: in mean times, and in log hazards from the intercept.
 _TIME_EDGES, _RISK_EDGES = np.array([0.5, 1.3]), np.array([-0.3, 0.3])
+
+
+@lru_cache(maxsize=8)
+def _draws(size: int) -> Floats:
+    # NumPy never changes this stream, so a report can be checked again later.
+    draws = np.random.RandomState(0).standard_normal((_DRAWS, size))
+    draws[0] = 0
+    return draws
 
 
 def _between_knots(values: Floats, knots: Floats) -> Floats:
@@ -83,12 +92,9 @@ class Tallies(ABC):
         """The intervals come from counts that are drawn again, as both sampling and noise would vary them."""
         counts, stds = noisy / self._scales, noise_std / self._scales
         spread = np.sqrt(np.maximum(counts, 1) + stds**2)
-        # NumPy never changes this stream, so a report can be checked again later.
-        draws = np.random.RandomState(0).standard_normal((_DRAWS, self.size))
-        draws[0] = 0
         with np.errstate(all="ignore"):
             found = self._metrics(
-                self._split(counts + spread * draws), [e[0] for e in self._split(stds)]
+                self._split(counts + spread * _draws(self.size)), [e[0] for e in self._split(stds)]
             )
         estimates = {}
         for name, values in found.items():
@@ -97,7 +103,8 @@ class Tallies(ABC):
                 continue
             value = float(values[:, 0].mean())
             if math.isfinite(value):
-                low, high = np.nanquantile(values, [0.025, 0.975], axis=1)
+                quantile = np.nanquantile if np.isnan(values).any() else np.quantile  # quicker
+                low, high = quantile(values, [0.025, 0.975], axis=1)
                 estimates[name] = Estimate(
                     value, min(float(low.min()), value), max(float(high.max()), value)
                 )

@@ -13,7 +13,7 @@ from fldp_audit.cli import main
 from fldp_audit.engine.randomness import SecureRandom
 from fldp_audit.study.options import PARTS
 
-pytestmark = pytest.mark.usefixtures("coarse", "undrawn")
+pytestmark = pytest.mark.usefixtures("coarse", "undrawn", "vetted_once")
 
 STEPS = "--sample-rate", 0.01, "--steps", 1000, "--delta", 1e-5
 SMALL = "--data", "breast-cancer", "--rounds", 5

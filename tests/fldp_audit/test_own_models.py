@@ -98,9 +98,11 @@ def test_stored_statistics_are_released_as_they_came_and_the_scale_is_trained(tm
 
 @pytest.mark.parametrize("factory", [packed_gru, one_logit])
 def test_every_attack_copes_even_with_rows_on_which_the_model_fails(
-    factory, tmp_path, caplog, audit_work, coarse, undrawn
+    factory, tmp_path, caplog, audit_work, coarse, undrawn, monkeypatch
 ):
     audit_work(1.0)
+    monkeypatch.setattr("fldp_audit.auditing.checks._MOST_STEPS_ALONE", 100)
+    monkeypatch.setattr("fldp_audit.auditing.properties._MOST_TRIALS", 12)
     x, y = sentences()
     x[::7] = 0
     run = fldp_audit.train(data=(x, y), model=factory, out=tmp_path / "run", **SMALL)

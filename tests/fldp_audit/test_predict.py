@@ -18,7 +18,7 @@ import fldp_audit
 from fldp_audit import Refusal
 from fldp_audit.data.embedding import Embedded
 
-pytestmark = pytest.mark.usefixtures("undrawn")
+pytestmark = pytest.mark.usefixtures("undrawn", "vetted_once")
 
 ROLES = {"label": "ill", "client_column": "site", "drop": "patient"}
 

@@ -18,6 +18,7 @@ import torch
 import fldp_audit
 from fldp_audit import Failure, Refusal
 from fldp_audit.common import atomic
+from fldp_audit.data import loading
 from fldp_audit.sites.site import Site
 from fldp_audit.store.contents import ATTACKS, AUDIT, MEASUREMENTS
 from fldp_audit.store.folder import RunFolder
@@ -80,7 +81,14 @@ def test_a_fault_at_any_write_is_resumed_and_the_ledger_never_lags(
     tmp_path, clinic_options, monkeypatch, fault
 ):
     real_sync, real_commit, real_answer = os.fsync, Journal.sync, Site.answer
-    examined = set()
+    examined, read, real_load = set(), {}, loading.load
+
+    def load(options, **how):  # the file never changes
+        if (key := repr((options, how))) not in read:
+            read[key] = real_load(options, **how)
+        return read[key]
+
+    monkeypatch.setattr(loading, "load", load)
     for fatal in count(0, 1 if isinstance(fault, Killed) else 3):
         out, syncs, released = tmp_path / f"run{fatal}", count(), {}
 

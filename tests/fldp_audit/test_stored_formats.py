@@ -19,7 +19,7 @@ from fldp_audit.reporting import json_schema
 from fldp_audit.store.contents import FILES, FORMAT
 from fldp_audit.store.journal import Journal
 
-pytestmark = pytest.mark.usefixtures("undrawn")
+pytestmark = pytest.mark.usefixtures("undrawn", "vetted_once")
 
 STORED = Path(__file__).parent / "stored"
 

@@ -147,7 +147,8 @@ def test_a_model_may_return_an_object_with_logits(kind):
 
         ClientUpdate(0.25, 1.0, 1, "clip-missing")(model, dataset, loss)
 
-    assert "One record shows" in verify(update, model=Wrapping(40, 2), **CLAIM).problems[0]
+    found = verify(update, model=Wrapping(40, 2), **CLAIM | {"records": 40})
+    assert "One record shows" in found.problems[0]
 
 
 def transforming(model, dataset, loss_fn):
