@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import prv_accountant as package
 from prv_accountant import privacy_random_variables as variables
-from scipy import special
+from scipy import fft, special
 
 from fldp_audit.accountants.events import (
     Event,
@@ -27,6 +27,13 @@ _MAX_LOSS = 5000.0  # its exponential must fit a long double
 _DELTA_ERROR = 1e-3  # as a share of δ
 
 
+class _Gaussian(variables.GaussianMechanism):  # type: ignore[misc]
+    """The package's own, without the overhead of `scipy.stats` in each of its many calls."""
+
+    def cdf(self, t: Floats) -> Floats:
+        return np.asarray(special.ndtr(np.double(t / self.mu - self.mu / 2)))
+
+
 class _AddedUnit(variables.PrivacyRandomVariable):  # type: ignore[misc]
     """The sampled Gaussian's loss in the direction that the package leaves out."""
 
@@ -43,7 +50,7 @@ class _AddedUnit(variables.PrivacyRandomVariable):  # type: ignore[misc]
 def _variable(event: Event, *, adding: bool) -> variables.PrivacyRandomVariable:
     match event:
         case Gaussian():
-            return variables.GaussianMechanism(event.noise_multiplier)
+            return _Gaussian(event.noise_multiplier)
         case SampledGaussian():
             kind = _AddedUnit if adding else variables.PoissonSubsampledGaussianMechanism
             return kind(event.sample_rate, event.noise_multiplier)
@@ -51,6 +58,12 @@ def _variable(event: Event, *, adding: bool) -> variables.PrivacyRandomVariable:
             return variables.LaplaceMechanism(1 / event.noise_multiplier)
         case RandomisedResponse():
             return variables.PureDPMechanism(event.epsilon)
+
+
+def _widened(reach: float, mesh: float) -> float:
+    """A slightly larger reach, at which the package's grid has a size that is quick to transform."""
+    half = fft.next_fast_len(math.ceil(reach / mesh) + 2, real=True)
+    return float(half - 1.5) * mesh  # it rounds each end outwards, and adds two points
 
 
 def _refuse(reason: str) -> Refusal:
@@ -85,7 +98,7 @@ class MicrosoftAccountant(Accountant):
         if np.finfo(np.longdouble).eps * work / error > delta / 2:
             raise _refuse(f"its round-off would exceed a delta of {delta:g}")
 
-        brackets = []
+        brackets, reach = [], _widened(reach, mesh=2 * reach * error / work)
         is_sampled = any(isinstance(event, SampledGaussian) for event in events)
         for adding in (False, True) if is_sampled else (False,):
             losses = [_variable(event, adding=adding) for event in events]

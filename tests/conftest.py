@@ -4,7 +4,10 @@ import io
 import json
 import os
 import random
-from functools import cache
+import sqlite3
+from copy import deepcopy
+from functools import cache, partial
+from importlib.metadata import entry_points
 from types import SimpleNamespace
 
 import hypothesis
@@ -16,7 +19,6 @@ from PIL import Image
 from fldp_audit.accountants import PrvAccountant, TradeOff
 from fldp_audit.accountants.composition import AdvancedComposition, BasicComposition
 from fldp_audit.accountants.losses import FiniteLoss
-from fldp_audit.accountants.microsoft import MicrosoftAccountant
 from fldp_audit.accountants.rdp import RenyiAccountant
 from fldp_audit.cli import main
 
@@ -24,6 +26,11 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """Python's default looks for garbage after every 700 new objects."""
+    gc.set_threshold(50_000)
 
 
 def pytest_collection_finish():
@@ -76,6 +83,8 @@ def remembered_accounting():
 
     A fault that is planted below these methods may thus go unseen. It yields their originals.
     """
+    from fldp_audit.accountants.microsoft import MicrosoftAccountant  # slow to import
+
     accountants = [PrvAccountant, MicrosoftAccountant, RenyiAccountant]
     accountants += [BasicComposition, AdvancedComposition]
     originals = [(TradeOff, "of_losses", vars(TradeOff)["of_losses"])]
@@ -85,6 +94,61 @@ def remembered_accounting():
         for each in accountants:
             patch.setattr(each, "bracket", remembering(each.bracket))
         yield originals
+
+
+@pytest.fixture(scope="session", autouse=True)
+def remembered_packages():
+    """Nothing is installed while the tests run, and two data sets are unpacked from text."""
+    from sklearn import datasets
+
+    with pytest.MonkeyPatch.context() as patch:
+        for package in "accountants", "attacks":
+            patch.setattr(f"fldp_audit.{package}.registry.entry_points", cache(entry_points))
+        for name in "load_breast_cancer", "load_digits":
+            load = cache(getattr(datasets, name))
+            patch.setattr(datasets, name, lambda load=load, **how: deepcopy(load(**how)))
+        yield
+
+
+class UnsyncedDatabase(sqlite3.Connection):
+    def execute(self, statement, *values):
+        return super().execute(
+            statement.replace("synchronous = FULL", "synchronous = OFF"), *values
+        )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """Only a power cut could tell the difference. Other processes still wait."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)  # which also fails for a file that is not open
+        patch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=UnsyncedDatabase))
+        yield
+
+
+@pytest.fixture(scope="session")
+def vetted_trainers():
+    return {}
+
+
+@pytest.fixture
+def vetted_once(vetted_trainers, monkeypatch):
+    """A model of stock layers is vetted once, whatever its first weights. Not for tests of vetting."""
+    from fldp_audit.engine import Trainer
+
+    def trainer(model, *sizes, **settings):
+        is_stock = all(type(each).__module__.startswith("torch.nn.") for each in model.modules())
+        if not (is_stock and all(each.requires_grad for each in model.parameters())):
+            return Trainer(model, *sizes, **settings)
+        gradient = settings["output_gradient"]
+        if (key := (repr(model), sizes, settings["engine"], gradient)) not in vetted_trainers:
+            vetted_trainers[key] = Trainer(model, *sizes, **settings)
+        made = vetted_trainers[key].with_loss(gradient)  # which has backends of its own
+        made.model, made.made_up_labels = deepcopy(made.model), settings["made_up_labels"]
+        made.model.load_state_dict(model.state_dict())
+        return made
+
+    monkeypatch.setattr("fldp_audit.models.architecture.Trainer", trainer)
 
 
 @pytest.fixture(autouse=True)
@@ -114,6 +178,7 @@ def undrawn(monkeypatch):
 @pytest.fixture(scope="session")
 def coarsen():
     """Cuts short the searches that only sharpen a figure. All that is stated stays true."""
+    from fldp_audit.accountants.microsoft import MicrosoftAccountant
 
     def half_or_nothing(is_caught, *_):
         return 0.5 if is_caught(0.5) else None
