@@ -115,10 +115,14 @@ class Cluster(Workers):
 
     def start(self, task: Callable[[], Result]) -> Callable[[], Result]:
         """Dask cancels the task if what is returned is dropped."""
+        sendable = _with_users_code(task)
+        # Packing delivers its parcels. Within `submit`, that can wait for a lock which `submit` holds.
+        with suppress(Exception):  # `submit` then says what is wrong
+            cloudpickle.dumps(sendable)
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Sending large graph")
-                future = self._client.submit(_on_one_core, _with_users_code(task), pure=False)
+                future = self._client.submit(_on_one_core, sendable, pure=False)
         except (TypeError, ImportError) as problem:
             raise Failure(
                 f"The work cannot be sent to the cluster: {problem.__cause__ or problem}"

@@ -140,8 +140,8 @@ class Trainer:
             backend = self._idle[mode].pop()
         except IndexError:
             backend = self._new_backend(self.backend, mode)
-            if mode == "training" and self.backend is Batched:
-                backend = Helped(backend, self._helpers, self._notices)
+            if mode != "predicting" and self.backend is Batched:
+                backend = Helped(backend, mode, self._helpers, self._notices)
             backend = self._wrap(backend) if self._wrap else backend
         use_full_precision()
         yield backend
@@ -235,14 +235,11 @@ class Trainer:
             small = self.layout.size * cohort.units_a_step < _SMALL_WORK
             yield from on_all_cores(work, stacks, small=small)
             return
-        threads = min(len(stacks), torch.get_num_threads())
-        helpers = self._helpers.at_hand(
-            threads if self.backend is Batched and start.is_cpu else 0,
-            partial(self._new_backend, Batched, "training"),
-            self.layout.size,
-            records,
-        )
-        with secretly_seeded(), helpers:  # in this order, so that helpers know of the secrecy
+        with secretly_seeded():
+            if self.backend is Batched and start.is_cpu:  # within it, so that helpers know of it
+                threads = min(len(stacks), torch.get_num_threads())
+                new_backend = partial(self._new_backend, Batched)
+                self._helpers.provide(threads, new_backend, self.layout.size, records)
             yield from on_all_cores(work, stacks)
 
     def sum_without_dropout(

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 
+import fldp_audit
 from fldp_audit.engine import Cohort, Recipe, Records, Trainer, helpers, randomness
 from fldp_audit.engine.batched import Batched
 
@@ -29,7 +30,7 @@ class Net(nn.Module):
 
 @pytest.fixture(autouse=True)
 def two_eager_cores(monkeypatch):
-    monkeypatch.setattr(helpers, "_WORTH_A_FORK", -1)
+    monkeypatch.setattr(helpers.Helpers, "_are_worth_it", True)
     monkeypatch.setattr(randomness, "os", os)  # seeded keys would be copied by a fork
     cores, before = torch.get_num_threads(), set(multiprocessing.active_children())
     torch.set_num_threads(2)
@@ -61,7 +62,7 @@ def updates(trainer, features=None, clip_norm=0.1):
 
 def unhelped(trainer, **options):
     torch.set_num_threads(1)
-    found = updates(trainer, **options)
+    found = updates(deepcopy(trainer), **options)
     torch.set_num_threads(2)
     return found
 
@@ -96,22 +97,32 @@ def dies(net, x):
     return x if os.getpid() == PARENT else os._exit(1)
 
 
+def hangs(net, x):
+    while os.getpid() != PARENT:
+        pass
+    return x
+
+
 def refuse(*_):
     raise OSError("Cannot allocate memory")
 
 
-@pytest.mark.parametrize("trouble", ["death", "no fork", "no autograd", "long batch", "idleness"])
+@pytest.mark.parametrize(
+    "trouble", ["death", "hang", "no fork", "no autograd", "long batch", "idleness"]
+)
 def test_where_no_helper_answers_this_process_does_the_step(trouble, own_steps, monkeypatch, capfd):
-    trainer = Trainer(Net(dies) if trouble == "death" else Net(), (6,), 3)
+    trainer = Trainer(Net({"death": dies, "hang": hangs}.get(trouble, lambda _, x: x)), (6,), 3)
     expected = unhelped(trainer)
-    if trouble == "no fork":
+    if trouble == "hang":
+        monkeypatch.setattr(helpers, "_SPARE_SECONDS", 0.2)
+    elif trouble == "no fork":
         monkeypatch.setattr(os, "fork", refuse)
     elif trouble == "no autograd":
         monkeypatch.setattr(torch.Tensor, "backward", refuse)
     elif trouble == "long batch":
         monkeypatch.setattr(helpers, "_BATCH_VALUES", 42)
     elif trouble == "idleness":
-        monkeypatch.setattr(helpers, "_IDLE_SECONDS", 0)
+        monkeypatch.setattr(helpers, "_IDLE_SECONDS", 1e-6)
     own_steps.clear()
     torch.testing.assert_close(updates(trainer), expected)
     assert own_steps
@@ -126,6 +137,27 @@ def test_the_owner_hears_once_of_a_record_that_fails_in_a_helper(own_steps, capl
     assert updates(trainer, features).isfinite().all()
     assert not own_steps
     assert caplog.text.count("The model fails on some records") == 1
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_the_witness_examines_a_helpers_sums_though_the_model_has_dropout(
+    is_faulty, tmp_path, monkeypatch
+):
+    add, factor = Batched.add_gradients, lambda: 1 + (is_faulty and os.getpid() != PARENT)
+    monkeypatch.setattr(
+        Batched, "add_gradients", lambda *each: add(*each[:-1], each[-1] * factor())
+    )
+    rows = np.random.default_rng(0).normal(size=(90, 6))
+    run = fldp_audit.train(
+        data=(rows, np.arange(90) % 3),
+        model=lambda *_: Net(lambda net, x: nn.functional.dropout(x, 0.5, net.training)),
+        clients=2,
+        rounds=2,
+        epsilon=3,
+        clip_norm=0.1,
+        out=tmp_path / "run",
+    )
+    assert (run.audit and run.audit.verdict) == ("violation" if is_faulty else None)
 
 
 def test_a_copy_of_a_trainer_as_for_a_cluster_has_no_helpers():
