@@ -31,7 +31,7 @@ from fldp_audit.engine.sampling import Batch, Records
 NewBackend = Callable[[Any], OneModelBackend]  # for a mode of the trainer
 
 _WORTH_A_FORK = 0.1  # seconds that threads have waited, which is about what a fork costs
-_LEAST_WAIT = 0.2  # as a share of their time
+_LEAST_WAIT = 1 / 8  # as a share of their time
 _IDLE_SECONDS, _SPARE_SECONDS, _SLOWDOWN = 3.0, 2.0, 20  # the last two make a step's deadline
 _MOST_LOSSES = 3
 _BATCH_VALUES = 1 << 23  # the system commits only the part that is used

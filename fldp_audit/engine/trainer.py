@@ -269,11 +269,10 @@ class Trainer:
                 each = [backend.outputs(weights, chunk) for chunk in chunks]
             return torch.cat([outputs.expand(-1, -1, self.outputs) for outputs in each], dim=1)
 
-        at_once = max(_ROWS_EVALUATED_AT_ONCE // math.prod(self.input_shape), 1)
-        if not self.backend.stacks and features.is_cpu:  # each core gets a part
-            at_once = min(at_once, math.ceil(len(features) / torch.get_num_threads()))
-        chunks = features.split(at_once)
-        share = math.ceil(len(chunks) / torch.get_num_threads())
+        chunks = features.split(max(_ROWS_EVALUATED_AT_ONCE // math.prod(self.input_shape), 1))
+        # A few chunks cannot be shared out evenly, so then all the cores work on each.
+        cores = torch.get_num_threads()
+        share = len(chunks) if len(chunks) < 2 * cores else math.ceil(len(chunks) / cores)
         jobs = [chunks[at : at + share] for at in range(0, len(chunks), share)]
         is_small = self.backend.stacks and weights.numel() * len(features) < _SMALL_WORK
         return torch.cat(list(on_all_cores(work, jobs, small=is_small)), dim=1)
