@@ -12,6 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self, Unpack
 
+import torch
+
 from fldp_audit.api import training
 from fldp_audit.api.cohorts import refuse_unaffordable
 from fldp_audit.api.describing import described_model
@@ -130,6 +132,7 @@ def _finish_training(opened: _Opened, asked: Study, progress: Progress, *, audit
             training.train_to_the_end(folder, simulation, progress)
 
 
+@torch.inference_mode(False)  # whatever mode the caller is in
 def _train(
     study: Study,
     out: Path,
@@ -179,6 +182,7 @@ def _train(
     return opened, result
 
 
+@torch.inference_mode(False)
 def run_study(
     study: Study,
     out: Path,
@@ -201,6 +205,7 @@ def run_study(
 
 
 @spelled_out
+@torch.inference_mode(False)
 def check(study: StudySource = None, /, **options: Unpack[StudyKeywords]) -> Preview:
     """Validate the data, the model and the plan, without training or spending any budget.
 
@@ -267,6 +272,7 @@ def run(
 
 
 @spelled_out
+@torch.inference_mode(False)
 def audit(
     folder: str | Path,
     *,

@@ -60,7 +60,8 @@ def _leave_the_parent_behind() -> None:
     torch.set_num_threads(1)
     reseed_secretly()
     # Autograd refuses after a fork if it has threads for a GPU, which is no record's failure.
-    torch.ones(1, requires_grad=True).neg().backward()
+    with torch.enable_grad():
+        torch.ones(1, requires_grad=True).neg().backward()
 
 
 class _Helper:

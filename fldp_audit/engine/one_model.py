@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
+from threading import Lock
 from typing import TypeVar
 
 import torch
@@ -25,6 +26,8 @@ Listener = Callable[[BaseException], None]
 
 _GRADIENT_VALUES_AT_ONCE = 1 << 23
 _CHUNK_STRETCH = 1.25  # a short last chunk costs more than a few long ones
+# A checkpoint rewinds the generator, which all threads share, to repeat its draws.
+_one_at_a_time = Lock()
 
 
 def _raise(problem: BaseException) -> None:
@@ -177,7 +180,7 @@ class RecordByRecord(OneModelBackend):
 
     @torch.enable_grad()
     def _gradient(self, record: Tensor, label: Tensor) -> Tensor:
-        with self._alone(record) as outputs:
+        with _one_at_a_time, self._alone(record) as outputs:
             if not outputs.requires_grad:
                 return record.new_zeros(self.layout.size)
             seeds = self.output_gradient(outputs.detach(), label)

@@ -25,7 +25,7 @@ from fldp_audit.engine.helpers import Helped, Helpers
 from fldp_audit.engine.layout import Layout
 from fldp_audit.engine.notices import Notices
 from fldp_audit.engine.observation import Step, StepObserver, without_dropout
-from fldp_audit.engine.one_model import OneModelBackend
+from fldp_audit.engine.one_model import OneModelBackend, RecordByRecord
 from fldp_audit.engine.precision import use_full_precision
 from fldp_audit.engine.randomness import SecureRandom
 from fldp_audit.engine.sampling import Batch, Draw, Records, gathered_batches, masked_batches
@@ -240,7 +240,8 @@ class Trainer:
                 threads = min(len(stacks), torch.get_num_threads())
                 new_backend = partial(self._new_backend, Batched)
                 self._helpers.provide(threads, new_backend, self.layout.size, records)
-            yield from on_all_cores(work, stacks)
+            # Records that go alone take turns, so then all the cores work on each.
+            yield from (map if self.backend is RecordByRecord else on_all_cores)(work, stacks)
 
     def sum_without_dropout(
         self, weights: Tensor, batch: tuple[Tensor, ...], clip_norm: float | None

@@ -131,6 +131,24 @@ def test_an_own_loss_gets_the_one_logit_that_the_model_gave(tmp_path):
     torch.testing.assert_close(own, usual)
 
 
+def test_it_trains_in_a_callers_inference_mode(tmp_path, caplog):
+    def model(shape, classes):
+        return nn.Sequential(nn.Linear(shape[0], 4), nn.ELU(), nn.Linear(4, classes))
+
+    rows = np.random.default_rng(0).normal(size=(60, 3))
+    with torch.inference_mode():
+        run = fldp_audit.train(
+            data=(rows, rows[:, 0] > 0),
+            model=model,
+            clients=1,
+            rounds=2,
+            epsilon=3,
+            out=tmp_path / "a",
+        )
+    assert run.audit is None
+    assert "The model" not in caplog.text
+
+
 def test_a_bad_index_in_an_own_loss_stays_with_its_record():
     def loss(outputs, labels):
         return outputs.index_fill(1, (labels > 9).long().max()[None] * -1, 0).sum(1)

@@ -73,7 +73,8 @@ def test_helpers_do_all_steps_and_give_the_same_updates(clip_norm, own_steps):
     for features in torch.randn(2, 8, 6):
         expected = unhelped(trainer, features=features, clip_norm=clip_norm)
         own_steps.clear()
-        torch.testing.assert_close(updates(trainer, features, clip_norm), expected)
+        with torch.no_grad():  # which a fork copies
+            torch.testing.assert_close(updates(trainer, features, clip_norm), expected)
         assert not own_steps
 
 

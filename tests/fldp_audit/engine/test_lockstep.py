@@ -1,6 +1,8 @@
 """No input can make one record affect another, whatever the model's code does with its batch."""
 
 import random
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -9,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.utils.checkpoint import checkpoint
 
 from fldp_audit import Refusal
 from fldp_audit.engine import Cohort, Recipe, Records, Trainer
@@ -428,6 +431,27 @@ def test_seeded_draws_do_not_follow_a_records_place(draw, caplog):
         outputs = trainer.predict(weights, -torch.ones(5, *SHAPE))[0]
     assert len(outputs.unique(dim=0)) == 1
     assert "seeds a generator" in caplog.text
+
+
+def test_a_checkpoint_repeats_its_own_draws_while_other_threads_draw():
+    repeats = []
+
+    def block(hidden, masks):
+        time.sleep(0.001)  # which lets the other thread run
+        masks.append(torch.rand_like(hidden))
+        return (hidden * masks[-1]).tanh()
+
+    def checkpointed(net, x):
+        repeats.append(masks := [])
+        return checkpoint(block, net.first(x), masks, use_reentrant=False)
+
+    def work(_):
+        backend = RecordByRecord(Wired(checkpointed), cross_entropy_gradient)
+        backend.gradients(torch.ones(10, *SHAPE), torch.zeros(10, dtype=torch.long))
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, range(2)))
+    assert [forward.equal(backward) for forward, backward in repeats] == [True] * 20
 
 
 def test_a_seed_does_not_reach_the_next_record():
