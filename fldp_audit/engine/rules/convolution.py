@@ -20,6 +20,7 @@ rules = Rules()
 
 _CACHED_PATCHES = 1 << 20
 _LONG_RUN = 16
+_FEWEST_IF_POINTWISE, _CHEAP_TO_REPEAT = 16, 1 << 15  # images, and values of one
 
 
 class _Geometry(NamedTuple):
@@ -106,6 +107,18 @@ def _for_each_axis(sizes: int | Sequence[int], axes: int) -> tuple[int, ...]:
     return each * (axes // len(each))
 
 
+def _alike_in_any_company(
+    convolve: Function, inputs: Tensor, kernels: Tensor, bias: Tensor | None, geometry: _Geometry
+) -> Tensor:
+    """For a few images torch picks a kernel that rounds otherwise, which a later norm could magnify."""
+    images, fewest = len(inputs), _FEWEST_IF_POINTWISE if math.prod(kernels.shape[-2:]) == 1 else 2
+    is_filled = images < fewest and inputs.is_cpu and inputs[0].numel() <= _CHEAP_TO_REPEAT
+    if is_filled:
+        inputs = torch.cat((inputs, *[inputs[:1].detach()] * (fewest - images)))
+    outputs: Tensor = convolve(inputs, kernels, bias, *geometry)
+    return outputs[:images].clone() if is_filled else outputs
+
+
 @rules.of("conv1d conv2d conv3d")
 def _convolution(
     step: Lockstep,
@@ -137,7 +150,7 @@ def _convolution(
         geometry = _Geometry((1, *stride), (0, *geometry.padding), (1, *dilation), groups)
         inputs, kernels = _as_image(inputs), _as_image(weight)
     convolve = functional.conv3d if axes == 3 else functional.conv2d
-    outputs = convolve(inputs, kernels, bias, *geometry)
+    outputs = _alike_in_any_company(convolve, inputs, kernels, bias, geometry)
 
     def gradients(gradient: Tensor) -> Gradients:
         if weight.requires_grad:

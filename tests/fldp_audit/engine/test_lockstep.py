@@ -445,12 +445,12 @@ def test_a_checkpoint_repeats_its_own_draws_while_other_threads_draw():
         repeats.append(masks := [])
         return checkpoint(block, net.first(x), masks, use_reentrant=False)
 
-    def work(_):
-        backend = RecordByRecord(Wired(checkpointed), cross_entropy_gradient)
+    def work(backend):
         backend.gradients(torch.ones(10, *SHAPE), torch.zeros(10, dtype=torch.long))
 
+    backends = [RecordByRecord(Wired(checkpointed), cross_entropy_gradient) for _ in range(2)]
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(work, range(2)))
+        list(pool.map(work, backends))
     assert [forward.equal(backward) for forward, backward in repeats] == [True] * 20
 
 

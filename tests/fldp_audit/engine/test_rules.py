@@ -341,6 +341,15 @@ def test_group_norm_keeps_its_precision_far_from_zero():
     assert (found - exact).norm() < 0.05 * exact.norm()
 
 
+@pytest.mark.parametrize("kernel", [1, 3])
+def test_a_flat_images_round_off_does_not_depend_on_its_company(kernel):
+    model = nn.Sequential(nn.Conv2d(3, 8, kernel), nn.GroupNorm(8, 8), nn.ReLU(), nn.Flatten())
+    backend, images = Batched(model, lambda outputs, _: outputs), torch.full((17, 3, 16, 16), 255.0)
+    backend.use(backend.layout.weights_of(model))
+    firsts = torch.stack([backend.forward(images[:count])[0] for count in (1, 2, 15, 17)])
+    assert len(firsts.unique(dim=0)) == 1
+
+
 def test_a_group_of_one_value_fails_in_company_as_it_does_alone():
     with pytest.raises(ValueError, match="more than 1 value"):
         gradients_by(Batched, nn.GroupNorm(SIZE, SIZE), torch.randn(2, SIZE))
