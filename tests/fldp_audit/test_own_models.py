@@ -15,6 +15,7 @@ from fldp_audit.engine.lockstep import is_own
 from fldp_audit.engine.one_model import RecordByRecord
 from fldp_audit.models.own_loss import OwnLoss
 from fldp_audit.schema import Classification
+from fldp_audit.sites import counting
 from fldp_audit.store.shared import SharedFolder
 
 WORDS, LENGTH = 20, 6
@@ -129,6 +130,24 @@ def test_an_own_loss_gets_the_one_logit_that_the_model_gave(tmp_path):
         for more in ({"loss": loss}, {})
     )
     torch.testing.assert_close(own, usual)
+
+
+def test_a_paid_evaluation_does_not_draw_from_the_callers_seed(
+    tmp_path, clinic_options, monkeypatch
+):
+    draws, exact_counts = [], counting.exact_counts
+
+    def counts(request, *others):
+        if request.purpose == "evaluation":
+            draws.append(torch.rand(4))
+        return exact_counts(request, *others)
+
+    monkeypatch.setattr(counting, "exact_counts", counts)
+    for name in "ab":
+        torch.manual_seed(0)
+        fldp_audit.train(**clinic_options, rounds=1, epsilon=3, out=tmp_path / name)
+    first, second = draws
+    assert not first.equal(second)
 
 
 def test_it_trains_in_a_callers_inference_mode(tmp_path, caplog):
