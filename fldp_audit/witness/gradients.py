@@ -81,17 +81,19 @@ class Reference:
         """Each record has its own copy of the weights, and so its own gradient."""
         named = self._layout.views(weights)
         copies = {k: v.expand(len(labels), *v.shape).requires_grad_() for k, v in named.items()}
-        losses = None
+
+        def of(losses: Tensor) -> Tensor:
+            found = torch.autograd.grad(losses.sum(), list(copies.values()), materialize_grads=True)
+            return self._layout.flatten(dict(zip(copies, found, strict=True)), leading=1)
+
+        # Under `vmap` some layers take a path for inference, which fails only in the backward pass.
         if self._is_vectorised:
             with suppress(Exception), warnings.catch_warnings(action="ignore"):
-                losses = torch.vmap(self._own_loss)(copies, features, labels)
-        if losses is None:
-            self._is_vectorised = False
-            each = zip(*(copy.unbind() for copy in copies.values()), strict=True)
-            owns = (dict(zip(copies, own, strict=True)) for own in each)
-            losses = torch.stack(list(map(self._own_loss_or_nan, owns, features, labels)))
-        found = torch.autograd.grad(losses.sum(), list(copies.values()), materialize_grads=True)
-        return self._layout.flatten(dict(zip(copies, found, strict=True)), leading=1)
+                return of(torch.vmap(self._own_loss)(copies, features, labels))
+        self._is_vectorised = False
+        each = zip(*(copy.unbind() for copy in copies.values()), strict=True)
+        owns = (dict(zip(copies, own, strict=True)) for own in each)
+        return of(torch.stack(list(map(self._own_loss_or_nan, owns, features, labels))))
 
     def _clipped(self, weights: Tensor, rows: Tensor, shares: Tensor) -> Iterator[Tensor]:
         """In chunks, with a row for each record. That of an unstable record is NaN."""

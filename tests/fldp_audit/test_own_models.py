@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import fldp_audit
-from fldp_audit.engine import Trainer, trainer
+from fldp_audit.engine import Trainer, record_gradients, trainer, vetting
 from fldp_audit.engine.batched import Batched
 from fldp_audit.engine.lockstep import is_own
 from fldp_audit.engine.one_model import RecordByRecord
@@ -148,6 +148,22 @@ def test_a_paid_evaluation_does_not_draw_from_the_callers_seed(
         fldp_audit.train(**clinic_options, rounds=1, epsilon=3, out=tmp_path / name)
     first, second = draws
     assert not first.equal(second)
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_the_witness_recomputes_the_steps_of_torchs_encoder_layer(factor, tmp_path, monkeypatch):
+    def model(shape, classes):
+        layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        return nn.Sequential(layer, nn.Flatten(), nn.Linear(32, classes))
+
+    honest = record_gradients.clip_factors
+    monkeypatch.setattr(vetting._Comparison, "_wrong_parameter", lambda *_: None)
+    monkeypatch.setattr(record_gradients, "clip_factors", lambda *each: factor * honest(*each))
+    data = np.random.default_rng(0).normal(size=(60, 4, 8)), np.arange(60) % 3
+    run = fldp_audit.train(
+        data=data, model=model, clients=2, rounds=2, epsilon=3, clip_norm=0.1, out=tmp_path / "a"
+    )
+    assert (run.audit and run.audit.verdict) == ("violation" if factor > 1 else None)
 
 
 def test_it_trains_in_a_callers_inference_mode(tmp_path, caplog):
